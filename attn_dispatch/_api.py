@@ -1,0 +1,181 @@
+"""attention() and explain(). The eager path through here is hot: it is timed against torch's SDPA."""
+
+import inspect
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from ._arguments import Options, Tensors
+from ._autograd import Attention
+from ._errors import InputError, unknown_word
+from ._explanation import Explanation
+from ._ops import call_op
+from ._route import run_forward, select
+from ._settings import active_number, get_config
+from ._validate import FLOAT_DTYPES, validate
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_Window = tuple[int | None, int | None]
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **options: Any
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Any
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def attention(  # type: ignore[misc]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool | Literal["top_left"] = False,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    window: _Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    layout: Literal["bhsd", "bshd"] = "bhsd",
+    q_offset: int | Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    block_table: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Compute softmax(scale * q @ k.T) @ v on the fastest backend that gets this call right.
+
+    Args:
+        q, k, v: (B, H, Sq, D), (B, Hkv, Sk, D) and (B, Hkv, Sk, Dv), with any strides. Hkv divides H.
+        causal: Query i, at position p = i + q_offset, sees keys j <= p. "top_left" also sets q_offset to 0.
+        scale: Multiplies q @ k.T; D ** -0.5 by default.
+        mask: Boolean, of rank 4, broadcast to (B, H, Sq, Sk). True means attend.
+        bias: Added to the scores, broadcast likewise. Differentiable.
+        window: (left, right): keys p - left <= j <= p + right are visible. None or -1 leaves a side open.
+        softcap: Scores become softcap * tanh(score / softcap), before the bias.
+        alibi_slopes: (H,) or (B, H); subtracts slope * abs(p - j).
+        sinks: (H,) logits that join the softmax's denominator. Differentiable.
+        dropout_p: Dropout on the probabilities, drawn from torch's generator.
+        layout: "bshd" swaps the middle axes of q, k, v and the output.
+        q_offset: An int or (B,). By default the last query lines up with each row's last valid key.
+        kv_starts, kv_lens: (B,); a row's valid keys are kv_starts <= j < kv_lens.
+        cu_seqlens_q, cu_seqlens_k: Boundaries of packed sequences; q, k and v are then (tokens, heads, dim).
+        max_seqlen_q, max_seqlen_k: Optional bounds on the packed sequences' lengths.
+        block_table: (B, pages per row), with kv_lens; the batch axis of k and v then counts pages.
+        k_scale, v_scale: For int8 or float8_e4m3fn k and v, which stand for values * scale.
+        return_lse: Also return the log of the softmax's denominator, (B, H, Sq) or packed (H, tokens).
+        backend: Force this backend.
+
+    Raises:
+        InputError: An argument is malformed.
+        UnsupportedError: The forced backend, or every allowed one, can't serve the call.
+    """
+    # fmt: off
+    tensors, options = _gather(
+        q, k, v, causal, scale, mask, bias, window, softcap, alibi_slopes, sinks, dropout_p, layout, q_offset,
+        kv_starts, kv_lens, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, k_scale, v_scale,
+        return_lse, backend,
+    )
+    # fmt: on
+    lse: Any
+    if (
+        is_compiling()
+        or not (type(q) in _PLAIN_TYPES and type(k) in _PLAIN_TYPES and type(v) in _PLAIN_TYPES)
+        or q.is_meta
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    ):
+        validate(tensors, options)
+        out, lse = call_op(_with_seed(tensors) if dropout_p else tensors, options)
+    elif torch._C._is_any_autocast_enabled():
+        with torch._C._DisableAutocast():
+            out, lse = _run_eagerly(tensors, options)
+    else:
+        out, lse = _run_eagerly(tensors, options)
+    return (out, lse.contiguous()) if return_lse else out
+
+
+def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
+    """Say which backend attention() would use for these arguments, and why, without running it.
+
+    With meta tensors and the `arch` setting, the answer is for a GPU of that architecture.
+    """
+    parameters = inspect.signature(attention).parameters
+    for name in options.keys() - parameters.keys():
+        raise InputError(f"explain(): {unknown_word('argument', name, parameters)}")
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    arguments = defaults | options | {"q": q, "k": k, "v": v}
+    return select(*_gather(*arguments.values()), get_config())[2].explain()
+
+
+def _gather(*arguments: Any) -> tuple[Tensors, Options]:
+    """Sort attention()'s arguments, given in its order, and resolve autocast and grad mode."""
+    # fmt: off
+    (
+        q, k, v, causal, scale, mask, bias, window, softcap, alibi_slopes, sinks, dropout_p, layout, q_offset,
+        kv_starts, kv_lens, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, k_scale, v_scale,
+        return_lse, backend,
+    ) = arguments
+    # fmt: on
+    if is_compiling() or torch._C._is_any_autocast_enabled():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    offsets = None
+    if q_offset is not None and isinstance(q_offset, Tensor):
+        offsets, q_offset = q_offset, None
+    if alibi_slopes is not None and isinstance(alibi_slopes, Tensor):
+        alibi_slopes = alibi_slopes.detach()
+    if type(window) is list:
+        window = tuple(window)
+    needs_grad = needs_bias_grad = False
+    if torch.is_grad_enabled():
+        needs_bias_grad = getattr(bias, "requires_grad", False)
+        needs_grad = any(getattr(t, "requires_grad", False) for t in (q, k, v, bias, sinks, k_scale, v_scale))
+    # fmt: off
+    return (
+        Tensors(q, k, v, mask, bias, alibi_slopes, sinks, offsets, kv_starts, kv_lens, cu_seqlens_q, cu_seqlens_k,
+                block_table, k_scale, v_scale),
+        Options(causal, scale, window, softcap, dropout_p, layout, q_offset, max_seqlen_q, max_seqlen_k,
+                return_lse, backend, needs_grad, needs_bias_grad),
+    )
+    # fmt: on
+
+
+def _autocast(tensor: Any) -> Any:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in FLOAT_DTYPES[:3] or tensor.is_meta:
+        return tensor
+    device = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
+
+
+def _with_seed(tensors: Tensors) -> Tensors:
+    """Draw the dropout seed on the device, where a replayed CUDA graph draws it again."""
+    return Tensors(*tensors[:-1], torch.randint(2**62, (), device=tensors.q.device))  # type: ignore[arg-type]
+
+
+def _run_eagerly(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
+    if options.dropout_p:
+        tensors = _with_seed(tensors)
+    # The function has no forward-mode rule, so dual tensors raise in it instead of losing their tangents.
+    if options.needs_grad or forward_ad._current_level >= 0:
+        results: tuple[Tensor, Tensor | None] = Attention.apply(options, *tensors)
+        return results
+    return run_forward(tensors, options, active_number())[1][:2]

@@ -1,0 +1,63 @@
+"""Axis orders and strides."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def to_canonical(tensor: Tensor, packed: bool, layout: str) -> Tensor:
+    """View a caller's tensor with axes (batch, head, length, dim)."""
+    if packed:
+        return tensor.unsqueeze(0).transpose(1, 2)
+    return tensor.transpose(1, 2) if layout == "bshd" else tensor
+
+
+def from_canonical(tensor: Tensor, packed: bool, layout: str) -> Tensor:
+    if packed:
+        return tensor.transpose(1, 2).squeeze(0)
+    return tensor.transpose(1, 2) if layout == "bshd" else tensor
+
+
+def dense_strides(like: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    """Return gapless strides for `shape`, with the axes in `like`'s memory order and the last innermost."""
+    strides = like.stride()
+    # An axis of size 1 or stride 0 has no place in memory, so it keeps its logical one.
+    placed = [axis for axis in range(like.dim() - 1) if like.shape[axis] != 1 and strides[axis] != 0]
+    by_stride = iter(sorted(placed, key=lambda axis: -strides[axis]))
+    order = [next(by_stride) if axis in placed else axis for axis in range(like.dim())]
+    result = [0] * like.dim()
+    step = 1
+    for axis in reversed(order):
+        result[axis] = step
+        step = step * torch.sym_max(shape[axis], 1)
+    return tuple(result)
+
+
+def empty_dense(like: Tensor, last: int | None = None) -> Tensor:
+    """Allocate a dense tensor in `like`'s shape and memory order, with another last size if given."""
+    shape = like.shape if last is None else (*like.shape[:-1], last)
+    return like.new_empty_strided(shape, dense_strides(like, shape))
+
+
+def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """Return `tensor` with exactly these strides, copying only if its elements lie elsewhere."""
+    if tensor.stride() == strides:
+        return tensor
+    if all(size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), strides, strict=True)):
+        return tensor.as_strided(tensor.shape, strides)
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def is_aligned(tensor: Tensor, alignment: int) -> bool:
+    """Tell whether every row is contiguous and starts on a multiple of `alignment` bytes."""
+    *outer, inner = tensor.stride()
+    size = tensor.element_size()
+    return inner == 1 and tensor.data_ptr() % alignment == 0 and all(s * size % alignment == 0 for s in outer)
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """Shrink each stride-0 axis to size 1, so that a copy does not repeat it."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in tensor.stride())]

@@ -1,0 +1,73 @@
+"""The order in which backends are tried: a pure function of the call, the device and the settings."""
+
+import bisect
+import functools
+import re
+from importlib.resources import as_file, files
+
+from . import _registry
+from ._call import Kind
+from ._config import Config, read_toml
+from ._device import Device
+from ._rules import Rule
+
+# Backends in the order of preference, each with the rule that placed it.
+Order = tuple[tuple[str, str], ...]
+
+_LAST_RESORT = "math"
+
+
+def table_name(device: Device) -> str:
+    """Name the file in configs/ for a device. A GPU takes the newest table that is not newer than it."""
+    if device.type != "cuda":
+        return "cpu.toml" if device.type == "cpu" else "other.toml"
+    matches = [
+        re.fullmatch(r"sm_(\d+)\.toml", path.name) for path in files("attn_dispatch.configs").iterdir()
+    ]
+    usable = [int(match[1]) for match in matches if match and int(match[1]) <= device.arch]
+    return f"sm_{max(usable)}.toml" if usable else "other.toml"
+
+
+@functools.cache
+def _table(name: str) -> tuple[Rule, ...]:
+    with as_file(files("attn_dispatch.configs") / name) as path:
+        return tuple(Rule(**rule) for rule in read_toml(path)["rules"])
+
+
+class Ranking:
+    """The rules in force for one device. Orders are cached by length intervals, cut at the rules' bounds."""
+
+    def __init__(self, device: Device, config: Config) -> None:
+        table = table_name(device)
+        self._priority = config.priority
+        self._rules = [
+            (rule, f"rule {repr(rule.name) if rule.name else number} of {source}")
+            for source, rules in (("the `rules` setting", config.rules), (f"configs/{table}", _table(table)))
+            for number, rule in enumerate(rules, start=1)
+        ]
+        self._q_cuts = sorted({0, *(cut for rule, _ in self._rules for cut in rule.when.q_len.cuts)})
+        self._kv_cuts = sorted({0, *(cut for rule, _ in self._rules for cut in rule.when.kv_len.cuts)})
+        self.order = functools.lru_cache(maxsize=1024)(self._order)
+
+    def interval(self, q_len: int, kv_len: int) -> tuple[int, int]:
+        """Return the least lengths that every rule treats like these."""
+        return (
+            self._q_cuts[bisect.bisect_right(self._q_cuts, q_len) - 1],
+            self._kv_cuts[bisect.bisect_right(self._kv_cuts, kv_len) - 1],
+        )
+
+    def _order(self, kind: Kind, q_len: int, kv_len: int) -> Order:
+        placed = dict.fromkeys(self._priority, "the `priority` setting")
+        for rule, label in self._rules:
+            if rule.when.matches(kind, q_len, kv_len):
+                for name in rule.prefer:
+                    placed.setdefault(name, label)
+        for name in _registry.names():
+            if name != _LAST_RESORT:
+                placed.setdefault(name, "default, since no preferred backend can serve the call")
+        placed.setdefault(_LAST_RESORT, "default, as the last resort")
+        return tuple(placed.items())
+
+
+ranking = functools.lru_cache(maxsize=64)(Ranking)
+_registry.on_change.append(ranking.cache_clear)

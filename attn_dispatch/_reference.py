@@ -1,0 +1,202 @@
+"""The contract written out plainly, with whole score matrices, and the measure of agreement with it.
+
+The tests and the command line judge every backend by this. It shares no code with any of them.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+# How many times the error of plain PyTorch in the same dtype a result may have.
+OUTPUT_FACTOR, GRADIENT_FACTOR = 2, 3
+_LARGEST_REAL_SCORE = 1000
+
+Arguments = dict[str, Any]
+Results = dict[str, Tensor]
+
+
+def reference(dtype: torch.dtype, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """Return attention()'s output and LSE, computed as eager PyTorch in `dtype` does.
+
+    Dropout is not drawn here: pass the factors that it applied to the probabilities as `dropout_factors`.
+    """
+    options = {name: value for name, value in options.items() if value is not None}
+    k, v = (_dequantized(x, options.get(name), dtype) for x, name in ((k, "k_scale"), (v, "v_scale")))
+    swap = options.get("layout") == "bshd"
+    if swap and k.dim() == 4:
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
+    if "block_table" in options:
+        pages = options["block_table"].clamp(0, k.shape[0] - 1)
+        k, v = (x[pages].transpose(1, 2).flatten(2, 3) for x in (k, v))
+    if "cu_seqlens_q" in options:
+        return _packed(q.to(dtype), k, v, options)
+    out, lse = _dense(q.to(dtype).transpose(1, 2) if swap else q.to(dtype), k, v, options)
+    return out.transpose(1, 2) if swap else out, lse
+
+
+def _dequantized(values: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return values.to(dtype) if scale is None else (values.double() * scale.double()).to(dtype)
+
+
+def _packed(q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> tuple[Tensor, Tensor]:
+    q, q_bounds = q.transpose(0, 1)[None], options["cu_seqlens_q"].tolist()
+    if "cu_seqlens_k" in options:
+        k, v, k_bounds = k.transpose(0, 1)[None], v.transpose(0, 1)[None], options["cu_seqlens_k"].tolist()
+        keys = [(slice(0, 1), slice(None), slice(*k_bounds[i : i + 2])) for i in range(len(k_bounds) - 1)]
+    else:
+        keys = [(slice(i, i + 1), slice(None), slice(None)) for i in range(len(k))]
+    parts = []
+    for row, where in enumerate(keys):
+        own, queries = dict(options), slice(*q_bounds[row : row + 2])
+        for name, rank in (("q_offset", 1), ("kv_starts", 1), ("kv_lens", 1), ("alibi_slopes", 2)):
+            if isinstance(own.get(name), Tensor) and own[name].dim() == rank:
+                own[name] = own[name][row : row + 1]
+        if "dropout_factors" in own:
+            own["dropout_factors"] = own["dropout_factors"][None, :, queries, where[2]]
+        parts.append(_dense(q[:, :, queries], k[where], v[where], own))
+    keyless = {"sinks": options["sinks"]} if "sinks" in options else {}
+    parts.append(_dense(q[:, :, q_bounds[-1] :], k[:1, :, :0], v[:1, :, :0], keyless))
+    out, lse = (torch.cat(part, 2)[0] for part in zip(*parts, strict=True))
+    return out.transpose(0, 1), lse
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> tuple[Tensor, Tensor]:
+    (batch, heads, q_len, dim), kv_len = q.shape, k.shape[2]
+    wide = torch.promote_types(q.dtype, torch.float32)
+
+    def per_row(name: str, default: Any) -> Tensor:
+        return torch.as_tensor(options.get(name, default), device=q.device).reshape(-1, 1, 1, 1).long()
+
+    key = torch.arange(kv_len, device=q.device)
+    end = per_row("kv_lens", kv_len)
+    offset = per_row("q_offset", 0 if options.get("causal") == "top_left" else end - q_len)
+    position = torch.arange(q_len, device=q.device)[:, None] + offset
+    visible = (key >= per_row("kv_starts", 0)) & (key < end)
+    k, v = (torch.where(visible.mT, x, 0).repeat_interleave(heads // max(x.shape[1], 1), 1) for x in (k, v))
+    left, right = options.get("window", (None, None))
+    if options.get("causal"):
+        visible = visible & (key <= position)
+    if left not in (None, -1):
+        visible = visible & (key >= position - left)
+    if right not in (None, -1):
+        visible = visible & (key <= position + right)
+    if "mask" in options:
+        visible = visible & options["mask"]
+
+    scale = options.get("scale", dim**-0.5)
+    scores = q @ k.mT * scale
+    if not scores.isfinite().all():  # float16 overflowed.
+        scores = q.to(wide) @ k.to(wide).mT * scale
+    scores = scores.to(wide)
+    if options.get("softcap"):
+        scores = options["softcap"] * torch.tanh(scores / options["softcap"])
+    if "bias" in options:
+        scores = scores + options["bias"].to(wide)
+    if "alibi_slopes" in options:
+        scores = scores - options["alibi_slopes"].to(wide)[..., None, None] * (position - key).abs()
+    scores = scores.masked_fill(~visible, -torch.inf)
+    sinks = options["sinks"].to(wide) if "sinks" in options else scores.new_full((heads,), -torch.inf)
+    scores = torch.cat([scores, sinks.view(1, heads, 1, 1).expand(batch, heads, q_len, 1)], -1)
+    keyless = (scores == -torch.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(keyless, 0)
+    weights = scores.softmax(-1).masked_fill(keyless, 0)
+    # Written so that its gradient is `weights` even where the LSE is too large to hold the log of the sum.
+    peak = scores.detach().amax(-1, keepdim=True)
+    lse = ((scores - peak).logsumexp(-1, keepdim=True) + peak).masked_fill(keyless, -torch.inf)
+    weights = weights[..., :-1] * options.get("dropout_factors", 1)
+    return weights.to(q.dtype) @ v, lse.squeeze(-1)
+
+
+def run(
+    function: Callable[..., Any], arguments: Arguments, d_out: Tensor | None, d_lse: Tensor | None
+) -> Results:
+    """Call `function`; return its results and, given `d_out`, the gradient of each input that wants one."""
+    with torch.set_grad_enabled(d_out is not None):
+        returned = function(**arguments)
+    results = dict(
+        zip(("out", "lse"), returned if isinstance(returned, tuple) else (returned,), strict=False)
+    )
+    if d_out is not None:
+        wanted = {n: x for n in DIFFERENTIABLE if (x := arguments.get(n)) is not None and x.requires_grad}
+        pairs = [
+            (results[n], d.to(results[n].dtype)) for n, d in (("out", d_out), ("lse", d_lse)) if d is not None
+        ]
+        outputs, cotangents = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
+        grads = torch.autograd.grad(outputs, list(wanted.values()), cotangents, materialize_grads=True)
+        results |= {f"d_{name}": grad for name, grad in zip(wanted, grads, strict=True)}
+    return {name: tensor.detach() for name, tensor in results.items()}
+
+
+class Verdict(NamedTuple):
+    error: float
+    allowed: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.allowed
+
+
+def judge(
+    actual: Results, arguments: Arguments, d_out: Tensor | None = None, d_lse: Tensor | None = None
+) -> dict[str, Verdict]:
+    """Measure each result's largest error against float64, beside what is allowed.
+
+    Allowed is a multiple of plain PyTorch's error in the same dtype, plus rounding. Gradients also get the
+    effect of rounding the output, which every fused backward pass reads instead of the exact one.
+    """
+    dtype = arguments["q"].dtype
+
+    def computed(compute: torch.dtype, d_out: Tensor | None, d_lse: Tensor | None) -> Results:
+        leaves = {
+            name: (x.double() if compute == torch.float64 else x).detach().requires_grad_()
+            for name in DIFFERENTIABLE
+            if (x := arguments.get(name)) is not None and x.requires_grad
+        }
+        return run(lambda **given: reference(compute, **given), arguments | leaves, d_out, d_lse)
+
+    exact, plain = computed(torch.float64, d_out, d_lse), computed(dtype, d_out, d_lse)
+    drift: Results = {}
+    if d_out is not None:
+        # An error in a row's sum of out * d_out acts exactly as a gradient of its LSE does.
+        shift = (exact["out"] * d_out).norm(dim=-1) * _rounding(dtype)
+        swapped = "cu_seqlens_q" in arguments or arguments.get("layout") == "bshd"
+        drift = computed(torch.float64, torch.zeros_like(d_out), shift.mT if swapped else shift)
+
+    rounding = _rounding(dtype)
+    if dtype.itemsize > 2:
+        # A score's last bit is a relative error in its exponential. LSEs that a masking bias sets don't count.
+        rounding += torch.finfo(dtype).eps * _largest(exact["lse"][exact["lse"].abs() < _LARGEST_REAL_SCORE])
+
+    verdicts = {}
+    for name, result in actual.items():
+        is_gradient = name.startswith("d_")
+        size = _largest(exact[name].nan_to_num(posinf=0, neginf=0))
+        allowed = (GRADIENT_FACTOR if is_gradient else OUTPUT_FACTOR) * _distance(plain[name], exact[name])
+        allowed += size * max(rounding, _rounding(result.dtype)) + _underflow(result.dtype)
+        if is_gradient:
+            allowed += _largest(drift[name])
+        error = _distance(result, exact[name]) if result.shape == exact[name].shape else torch.inf
+        verdicts[name] = Verdict(error, allowed)
+    return verdicts
+
+
+def _rounding(dtype: torch.dtype) -> float:
+    # Half-precision results are rounded once, from float32. Wider ones also carry the error of their own
+    # sums and exponentials, whose order and method differ from plain PyTorch's.
+    return torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 32)
+
+
+def _underflow(dtype: torch.dtype) -> float:
+    return max(torch.finfo(dtype).tiny * torch.finfo(dtype).eps, 1e-37)
+
+
+def _largest(tensor: Tensor) -> float:
+    return float(tensor.abs().max()) if tensor.numel() else 0.0
+
+
+def _distance(result: Tensor, exact: Tensor) -> float:
+    """Return the largest difference: 0 between equal infinities, and NaN, which passes nothing, for NaN."""
+    return _largest(torch.where(result == exact, 0, result.double() - exact))

@@ -1,0 +1,62 @@
+"""The settings in force, for the whole process."""
+
+import threading
+from typing import Any
+
+from . import _log
+from ._config import Config, load_config, overlay
+
+_lock = threading.RLock()
+# Each distinct Config gets a number, which is cheap to hash and fits in a tensor.
+_configs: list[Config] = []
+_numbers: dict[Config, int] = {}
+_active: int | None = None
+
+
+def active_number() -> int:
+    """Return the number of the settings in force. The file and the variables are read on first use."""
+    if _active is None:
+        with _lock:
+            return _activate(load_config()) if _active is None else _active
+    return _active
+
+
+def config_number(number: int) -> Config:
+    return _configs[number]
+
+
+def get_config() -> Config:
+    """Return the settings in force."""
+    return _configs[active_number()]
+
+
+def _activate(config: Config) -> int:
+    global _active
+    with _lock:
+        if config not in _numbers:
+            _numbers[config] = len(_configs)
+            _configs.append(config)
+        _log.set_level(config.log)
+        _active = _numbers[config]
+        return _active
+
+
+class _Restore:
+    def __init__(self, previous: Config, current: Config) -> None:
+        self._previous = previous
+        self._current = current
+
+    def __enter__(self) -> Config:
+        return self._current
+
+    def __exit__(self, *exception: object) -> None:
+        _activate(self._previous)
+
+
+def configure(**settings: Any) -> _Restore:
+    """Change settings at once, for every thread. Used in `with`, restore them at the end of the block."""
+    with _lock:
+        previous = get_config()
+        current = overlay(previous, settings, lambda name: f"configure(): {name}")
+        _activate(current)
+    return _Restore(previous, current)

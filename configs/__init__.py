@@ -1,0 +1,1 @@
+"""Selection tables, one for each kind of device, and example settings."""
