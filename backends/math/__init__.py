@@ -1,0 +1,65 @@
+"""`math`: every option in plain PyTorch, on any device, in memory that grows linearly with length."""
+
+import torch
+from torch import Tensor
+
+from attn_dispatch._arguments import Gradients, Tensors
+from attn_dispatch._backend import Backend, Plan, Support
+from attn_dispatch._call import FEATURES, Call
+from attn_dispatch._device import Device
+
+from .dense import DenseProblem
+from .segments import dense_cache, segments
+
+_SUPPORT = Support(features=frozenset(FEATURES), backward=True)
+
+
+class MathBackend(Backend):
+    name = "math"
+
+    def support(self, device: Device) -> Support:
+        return _SUPPORT
+
+    def prepare(self, call: Call, tensors: Tensors) -> Plan:
+        return _MathPlan(call)
+
+
+class _MathPlan(Plan):
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        out, lse = self._call.new_output(), self._call.new_lse()
+        for segment in segments(dense_cache(tensors, self._call)):
+            queries = segment.queries
+            DenseProblem(self._call, segment).forward(out[:, :, queries], lse[:, :, queries])
+        return out, lse, None
+
+    def backward(
+        self,
+        tensors: Tensors,
+        out: Tensor,
+        lse: Tensor,
+        saved: Tensor | None,
+        d_out: Tensor,
+        d_lse: Tensor | None,
+    ) -> Gradients:
+        call, t = self._call, tensors
+
+        def zeros(like: Tensor) -> Tensor:
+            return torch.zeros(like.shape, dtype=call.accumulator_dtype, device=like.device)
+
+        d_q, d_k, d_v = torch.zeros_like(t.q), zeros(t.k), zeros(t.v)
+        d_bias = zeros(t.bias) if t.bias is not None and "bias_grad" in call.features else None
+        d_sinks = None if t.sinks is None else zeros(t.sinks)
+        for segment in segments(t):
+            queries, keys = segment.queries, segment.keys
+            DenseProblem(call, segment).backward(
+                d_out[:, :, queries],
+                None if d_lse is None else d_lse[:, :, queries],
+                Gradients(d_q[:, :, queries], d_k[:, :, keys], d_v[:, :, keys], d_bias, d_sinks),
+            )
+        return Gradients(d_q, d_k.to(call.dtype), d_v.to(call.dtype), d_bias, d_sinks)
+
+
+BACKEND = MathBackend()

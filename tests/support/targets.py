@@ -1,0 +1,135 @@
+"""The backends that the contract tests run over, and the check that they share."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+import attn_dispatch
+from attn_dispatch._reference import judge, run
+
+
+class Declined(Exception):
+    pass
+
+
+def moved(arguments, device):
+    """Copy tensors to a device with their strides, alignment and requires_grad intact."""
+
+    def move(x):
+        if not isinstance(x, torch.Tensor) or x.device.type == device:
+            return x
+        if x.numel() == 0:
+            return x.detach().to(device).requires_grad_(x.requires_grad)
+        size = x.untyped_storage().nbytes() // x.element_size()
+        storage = x.detach().as_strided((size,), (1,), 0).to(device)
+        return storage.as_strided(x.shape, x.stride(), x.storage_offset()).requires_grad_(x.requires_grad)
+
+    return {name: move(x) for name, x in arguments.items()}
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    backend: str
+    device: str
+    settings: dict = field(default_factory=dict)
+    # Whether its backward pass keeps each row's maximum and sum apart. One LSE can't hold both when scores are huge.
+    exact_statistics: bool = True
+
+    @property
+    def marks(self):
+        return [pytest.mark.gpu] if self.device == "cuda" else []
+
+    @contextlib.contextmanager
+    def active(self):
+        with attn_dispatch.configure(**self.settings):
+            yield self
+
+    def attention(self, *args, **kwargs):
+        return attn_dispatch.attention(*args, backend=self.backend, **kwargs)
+
+    def refusal(self, arguments):
+        """Say why a forced backend declines. The automatic choice never may."""
+        explanation = attn_dispatch.explain(**arguments, backend=self.backend)
+        assert explanation.backend or self.backend not in ("auto", "math")
+        reasons = "" if explanation.backend else "; ".join(explanation.candidates[0].reasons)
+        assert not reasons.startswith("failed"), reasons
+        return reasons
+
+    def require(self, arguments):
+        """Return the arguments on this target's device, or skip the test if it declines them."""
+        arguments = moved(arguments, self.device)
+        if reasons := self.refusal(arguments):
+            pytest.skip(f"{self.backend} declines: {reasons}")
+        return arguments
+
+    def check(self, arguments, *, d_out=None, finite_only=()):
+        """Compare with float64. A backend that declines to train is still checked in inference."""
+        try:
+            return self.compare(arguments, d_out=d_out, finite_only=finite_only)
+        except Declined as reasons:
+            pytest.skip(f"{self.backend} declines: {reasons}")
+
+    def compare(self, arguments, *, d_out=None, finite_only=()):
+        local = moved(arguments, self.device)
+        training = any(getattr(x, "requires_grad", False) for x in arguments.values()) and not self.refusal(
+            local
+        )
+        with torch.set_grad_enabled(training):
+            if reasons := self.refusal(local):
+                raise Declined(reasons)
+        q, d_lse = arguments["q"], None
+        if not training:
+            d_out = None
+        elif d_out is None:
+            d_out = torch.randn(*q.shape[:-1], arguments["v"].shape[-1], device=q.device).to(q.dtype)
+        if training and arguments.get("return_lse"):
+            swapped = "cu_seqlens_q" in arguments or arguments.get("layout") == "bshd"
+            d_lse = torch.randn(q.shape[:-1], device=q.device)
+            d_lse = d_lse.mT if swapped else d_lse
+        seed = int(torch.randint(2**31, ()))
+        if arguments.get("dropout_p"):
+            arguments = arguments | {"dropout_factors": self.dropout_factors(local, seed).to(q.device)}
+        torch.manual_seed(seed)
+        results = run(self.attention, local, **moved({"d_out": d_out, "d_lse": d_lse}, self.device))
+        assert results["out"].dtype == q.dtype
+        results = {name: tensor.to(q.device) for name, tensor in results.items()}
+        for name, verdict in judge(results, arguments, d_out, d_lse).items():
+            if name in finite_only:
+                assert results[name].isfinite().all(), name
+            else:
+                assert verdict.ok, f"{name}: error {verdict.error:.3g}, allowed {verdict.allowed:.3g}"
+        return results
+
+    def dropout_factors(self, arguments, seed):
+        """Recover the dropout mask for a seed: with equal scores and one-hot values, the output shows it."""
+        v, keep = arguments["v"], 1 - arguments["dropout_p"]
+        swapped = v.dim() == 3 or arguments.get("layout") == "bshd"
+        kv_len, width = v.shape[-3 if swapped else -2], v.shape[-1]
+        flat = {
+            n: torch.zeros_like(arguments[n])
+            for n in ("q", "bias", "alibi_slopes", "sinks")
+            if n in arguments
+        }
+        columns = []
+        for first in range(0, max(kv_len, 1), width):
+            one_hot = torch.arange(kv_len)[:, None] == torch.arange(first, first + width)
+            values = torch.empty_like(v).copy_(one_hot[:, None] if swapped else one_hot)
+            torch.manual_seed(seed)
+            with torch.no_grad():
+                out = self.attention(**arguments | flat | {"v": values, "return_lse": False})
+            columns.append(out.transpose(-2, -3) if swapped else out)
+        return (torch.cat(columns, -1)[..., :kv_len] != 0).double() / (keep or 1)
+
+
+TARGETS = [
+    Target("auto-cpu", "auto", "cpu", exact_statistics=False),
+    Target("math-cpu", "math", "cpu"),
+    Target("sdpa-cpu", "sdpa", "cpu", exact_statistics=False),
+    Target("auto-cuda", "auto", "cuda", exact_statistics=False),
+    Target("math-cuda", "math", "cuda"),
+    Target("sdpa-cuda", "sdpa", "cuda", exact_statistics=False),
+    Target("flash-cuda", "flash", "cuda"),
+]
