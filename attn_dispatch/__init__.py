@@ -13,6 +13,8 @@ from ._backend import Backend
 from ._config import Config
 from ._errors import AttnDispatchError, ConfigError, InputError, UnsupportedError
 from ._explanation import Explanation
+from ._merge import merge_attention
+from ._quantize import quantize_kv
 from ._registry import register_backend
 from ._settings import configure, get_config
 from ._stats import stats
@@ -29,6 +31,8 @@ __all__ = [
     "configure",
     "explain",
     "get_config",
+    "merge_attention",
+    "quantize_kv",
     "register_backend",
     "stats",
 ]
