@@ -1,4 +1,4 @@
-"""Rules: "when a call is like this, prefer these backends". Users' rules and the built-in tables share them."""
+"""Rules: "when a call is like this, prefer these backends", for users and for the built-in tables."""
 
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
@@ -44,7 +44,7 @@ CommaSeparated = BeforeValidator(_split)
 Architecture = Annotated[str, BeforeValidator(word_among("architecture", ARCHITECTURES))]
 BackendNames = Annotated[tuple[Annotated[str, AfterValidator(_registry.known_name)], ...], CommaSeparated]
 _Device = Annotated[str, BeforeValidator(word_among("device", _DEVICES))]
-_Dtype = Annotated[str, BeforeValidator(word_among("dtype", _DTYPES))]
+DtypeName = Annotated[str, BeforeValidator(word_among("dtype", _DTYPES))]
 _Feature = Annotated[str, BeforeValidator(word_among("feature", FEATURES))]
 _Pass = Annotated[
     Literal["inference", "training"], BeforeValidator(word_among("pass", ("inference", "training")))
@@ -91,7 +91,7 @@ class Condition(_Table):
 
     device: Annotated[tuple[_Device, ...], CommaSeparated] = ()
     arch: Annotated[tuple[Architecture, ...], CommaSeparated] = ()
-    dtype: Annotated[tuple[_Dtype, ...], CommaSeparated] = ()
+    dtype: Annotated[tuple[DtypeName, ...], CommaSeparated] = ()
     head_dim: Range = Range()
     q_len: Range = Range()
     kv_len: Range = Range()

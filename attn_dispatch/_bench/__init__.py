@@ -1,0 +1,1 @@
+"""Measuring attention calls: workloads, their inputs, the contenders, timing, accuracy and summaries."""

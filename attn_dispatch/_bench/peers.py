@@ -1,0 +1,139 @@
+"""Other libraries' attention, each called as its own users would."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .contenders import Contender, Declined, Forward
+from .problem import Inputs, Problem
+
+
+def _lacks(problem: Problem, *fields: str) -> None:
+    if wanted := [field for field in fields if getattr(problem.workload, field)]:
+        raise Declined(f"has no {' or '.join(wanted)}")
+
+
+def _sdpa(kernel: SDPBackend | None, problem: Problem, inputs: Inputs) -> Forward:
+    _lacks(problem, "softcap", "sinks")
+    w, (q, k, v, bias, _) = problem.workload, inputs
+    # torch's is_causal starts at the first key, so it means ours only on a square.
+    masked = w.lens or w.mask or w.window is not None or (w.causal and (w.bias or w.q[2] not in (1, w.kv[1])))
+    mask = problem.dense_mask if masked else None
+    is_causal, grouped = w.causal and not masked and w.q[2] > 1, w.q[1] != w.kv[0]
+
+    def forward() -> Tensor:
+        attn_mask = mask if bias is None else bias if mask is None else torch.where(mask, bias, -torch.inf)
+        with contextlib.nullcontext() if kernel is None else sdpa_kernel(kernel):
+            # Not torch.nn.functional's name, which patch_sdpa() replaces.
+            return torch._C._nn.scaled_dot_product_attention(
+                q, k, v, attn_mask, w.dropout, is_causal, enable_gqa=grouped
+            )
+
+    return forward
+
+
+def _xformers(problem: Problem, inputs: Inputs) -> Forward:
+    _lacks(problem, "softcap", "sinks", "mask", "lens")
+    w, fmha = problem.workload, import_module("xformers.ops.fmha")
+    if (w.bias and w.causal) or (w.window is not None and not w.causal):
+        raise Declined("has no mask class for this combination")
+    structure = None
+    if w.causal:
+        square = w.q[2] == w.kv[1]
+        masks = fmha.attn_bias
+        structure = masks.LowerTriangularMask() if square else masks.LowerTriangularFromBottomRightMask()
+        if w.window is not None:
+            structure = masks.LowerTriangularFromBottomRightLocalAttentionMask(w.window + 1)
+    group = w.q[1] // w.kv[0]
+
+    def forward() -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in inputs[:3])
+        if group > 1:
+            k, v = (x.unsqueeze(3).expand(-1, -1, -1, group, -1) for x in (k, v))
+            if q.requires_grad or w.bias:  # Its form for grouped heads has no backward pass.
+                k, v = k.flatten(2, 3), v.flatten(2, 3)
+            else:
+                q = q.unflatten(2, (-1, group))
+        bias = structure if inputs.bias is None else inputs.bias.expand(w.q[0], -1, -1, -1)
+        out: Tensor = fmha.memory_efficient_attention(q, k, v, bias, w.dropout)
+        return out.flatten(2, -2).transpose(1, 2)
+
+    return forward
+
+
+def _fa3(problem: Problem, inputs: Inputs) -> Forward:
+    _lacks(problem, "sinks", "bias", "dropout")
+    w, fa3 = problem.workload, import_module("fa3_fwd_interface")
+    if inputs.q.requires_grad:
+        raise Declined("has no backward pass")
+    if w.window is not None or w.mask == "documents" or (w.mask and w.causal):
+        raise Declined("has no window or mask")
+    q, k, v = (x.transpose(1, 2) for x in inputs[:3])
+    function = fa3.flash_attn_func
+    if problem.lens is not None:
+        function = functools.partial(fa3.flash_attn_with_kvcache, cache_seqlens=problem.lens)
+    return lambda: function(q, k, v, causal=w.causal, softcap=w.softcap or 0.0, num_splits=0).transpose(1, 2)
+
+
+def _flex(problem: Problem, inputs: Inputs) -> Forward:
+    _lacks(problem, "dropout")
+    w = problem.workload
+    if w.bias or not (w.window is not None or w.softcap or w.sinks or w.mask):
+        raise Declined("is compiled only for rows with a window, softcap, sinks or a mask")
+    if "flex" not in problem.prepared:
+        problem.prepared["flex"] = _compile_flex(problem)
+    return functools.partial(problem.prepared["flex"], inputs.q, inputs.k, inputs.v, inputs.sinks)
+
+
+def _compile_flex(problem: Problem) -> Callable[..., Tensor]:
+    w, flex = problem.workload, import_module("torch.nn.attention.flex_attention")
+    cap, grouped = w.softcap, w.q[1] != w.kv[0]
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return problem.visible(batch, query, key)
+
+    def capped(score: Any, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Any:
+        return cap * torch.tanh(score / cap)
+
+    rows = w.q[0] if w.lens else None
+    blocks = flex.create_block_mask(visible, rows, None, w.q[2], w.kv[1], device=problem.device)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Any:
+        modify = capped if cap else None
+        if sinks is None:
+            return flex.flex_attention(q, k, v, modify, blocks, enable_gqa=grouped)
+        out, lse = flex.flex_attention(q, k, v, modify, blocks, enable_gqa=grouped, return_lse=True)
+        return (out * torch.sigmoid(lse - sinks[:, None]).unsqueeze(-1)).to(out.dtype)
+
+    torch.compiler.reset()  # Earlier rows would count towards Dynamo's limit on recompiles.
+    return torch.compile(attend, fullgraph=True, dynamic=False)
+
+
+# Each peer, with the module that it needs.
+_PEERS: dict[str, tuple[Callable[[Problem, Inputs], Forward], str]] = {
+    "sdpa": (functools.partial(_sdpa, None), "torch"),
+    "torch-fa2": (functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION), "torch"),
+    "torch-cudnn": (functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION), "torch"),
+    "xformers": (_xformers, "xformers"),
+    "fa3": (_fa3, "fa3_fwd_interface"),
+    "flex": (_flex, "triton"),
+}
+PEER_NAMES = tuple(_PEERS)
+
+
+def installed_peers(device: torch.device) -> list[str]:
+    if device.type != "cuda":
+        return ["sdpa"]
+    return [name for name, (_, module) in _PEERS.items() if find_spec(module)]
+
+
+def peer(name: str) -> Contender:
+    # torch's own SDPA and our backend that wraps it share a name.
+    return Contender("torch-sdpa" if name == "sdpa" else name, _PEERS[name][0], is_peer=True)

@@ -1,0 +1,107 @@
+"""A workload's tensors on a device."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .workloads import DOCUMENTS, Workload
+
+# The input sets together hold this many L2 caches, so that even their 8-bit forms are read from memory.
+_CACHES = 4
+_MOST_SETS = 64
+
+
+class Inputs(NamedTuple):
+    """One set of values, each with axes (batch, head, length, dim) and its heads inside its tokens."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    sinks: Tensor | None
+
+    def leaves(self) -> "Inputs":
+        """Return the same values as fresh tensors that require gradients."""
+        return Inputs._make(x if x is None else x.detach().requires_grad_() for x in self)
+
+
+class Problem:
+    """Random inputs for a workload, and its masks in each form that a contender may want."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload, self.device = workload, device
+        self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+        count = 1
+        if device.type == "cuda":
+            wanted = _CACHES * torch.cuda.get_device_properties(device).L2_cache_size
+            count = min(max(-(-wanted // workload.input_bytes), 1), _MOST_SETS)
+        self.sets = [self._inputs() for _ in range(count)]
+        batch, kv_len = workload.q[0], workload.kv[1]
+        self.lens = None
+        if workload.lens:
+            self.lens = (torch.arange(1, batch + 1, device=device) * kv_len // batch).clamp(min=1).int()
+        # For what a contender builds once and uses with every set.
+        self.prepared: dict[str, Any] = {}
+
+    def _random(self, *shape: int) -> Tensor:
+        dtype = self.workload.torch_dtype
+        return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
+
+    def _inputs(self) -> Inputs:
+        w = self.workload
+        (batch, heads, q_len, dim), (kv_heads, kv_len) = w.q, w.kv
+        return Inputs(
+            self._random(batch, q_len, heads, dim).transpose(1, 2),
+            self._random(batch, kv_len, kv_heads, dim).transpose(1, 2),
+            self._random(batch, kv_len, kv_heads, w.value_dim).transpose(1, 2),
+            self._random(1, heads, q_len, kv_len) if w.bias else None,
+            self._random(heads).float() if w.sinks else None,
+        )
+
+    @functools.cached_property
+    def d_out(self) -> Tensor:
+        batch, heads, q_len, _ = self.workload.q
+        return self._random(batch, q_len, heads, self.workload.value_dim).transpose(1, 2)
+
+    def visible(self, batch: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """Tell which keys each query sees. The three index tensors broadcast against each other."""
+        w = self.workload
+        end = w.kv[1] if self.lens is None else self.lens[batch]
+        # A padding mask hides keys without moving the queries, as kv_lens does.
+        position = query + ((w.kv[1] if w.mask else end) - w.q[2])
+        seen = key < end
+        if w.causal:
+            seen = seen & (key <= position)
+        if w.window is not None:
+            seen = seen & (key >= position - w.window)
+        return seen & self._in_document(query, key) if w.mask == "documents" else seen
+
+    def _in_document(self, query: Tensor, key: Tensor) -> Tensor:
+        length = -(-self.workload.kv[1] // DOCUMENTS)
+        return (key <= query) & (key >= query // length * length)
+
+    def _indices(self) -> tuple[Tensor, Tensor, Tensor]:
+        w = self.workload
+        batch, query, key = (torch.arange(size, device=self.device) for size in (w.q[0], w.q[2], w.kv[1]))
+        return batch.view(-1, 1, 1, 1), query.view(1, 1, -1, 1), key.view(1, 1, 1, -1)
+
+    @functools.cached_property
+    def dense_mask(self) -> Tensor:
+        """Every restriction as one boolean mask."""
+        return self.visible(*self._indices())
+
+    @functools.cached_property
+    def options(self) -> dict[str, Any]:
+        """attention()'s keyword arguments, apart from those in Inputs."""
+        w = self.workload
+        options: dict[str, Any] = {"causal": w.causal, "softcap": w.softcap, "dropout_p": w.dropout}
+        batch, query, key = self._indices()
+        if w.window is not None:
+            options["window"] = (w.window, None)
+        if w.mask == "documents":
+            options["mask"] = self._in_document(query, key).repeat(w.q[0], 1, 1, 1)
+        elif self.lens is not None:
+            options |= {"mask": key < self.lens[batch]} if w.mask else {"kv_lens": self.lens}
+        return options

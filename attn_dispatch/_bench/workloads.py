@@ -1,0 +1,103 @@
+"""Workloads: named attention calls, in groups, read from a TOML file."""
+
+from collections.abc import Mapping
+from importlib.resources import as_file, files
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from .._config import read_toml
+from .._errors import InputError
+from .._rules import DtypeName, reject_unknown_keys
+
+DOCUMENTS = 8
+_Size = Annotated[int, Field(gt=0, lt=2**31)]
+
+
+class Workload(BaseModel):
+    """One call. The comment at the top of configs/workloads.toml says what the fields mean."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    name: str
+    group: str
+    q: tuple[_Size, _Size, _Size, _Size]
+    kv: tuple[_Size, _Size]
+    dv: _Size | None = None
+    dtype: DtypeName = "bfloat16"
+    causal: bool = False
+    window: int | None = Field(default=None, ge=0, lt=2**31)
+    softcap: float | None = Field(default=None, gt=0)
+    dropout: float = Field(default=0.0, ge=0, le=1)
+    sinks: bool = False
+    bias: bool = False
+    lens: Literal["ragged"] | None = None
+    mask: Literal["padding", "documents"] | None = None
+    train: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        return reject_unknown_keys(cls, data, "key")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Workload":
+        if self.q[1] % self.kv[0]:
+            raise ValueError(f"kv's {self.kv[0]} heads don't divide q's {self.q[1]}")
+        if self.mask == "padding" and not self.lens:
+            raise ValueError("the padding mask needs ragged lens")
+        if self.mask == "documents" and (self.lens or self.q[2] != self.kv[1]):
+            raise ValueError("the documents mask needs as many queries as keys, and no lens")
+        return self
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    @property
+    def value_dim(self) -> int:
+        return self.dv or self.q[3]
+
+    @property
+    def input_bytes(self) -> int:
+        batch, heads, q_len, dim = self.q
+        kv_heads, kv_len = self.kv
+        elements = batch * (heads * q_len * dim + kv_heads * kv_len * (dim + self.value_dim))
+        return (elements + self.bias * heads * q_len * kv_len) * self.torch_dtype.itemsize
+
+    @property
+    def dense_flops(self) -> int:
+        """The forward pass's arithmetic if every key were visible."""
+        batch, heads, q_len, dim = self.q
+        return 2 * batch * heads * q_len * self.kv[1] * (dim + self.value_dim)
+
+
+def make_workload(name: str, group: str, fields: Mapping[str, Any]) -> Workload:
+    try:
+        return Workload.model_validate({**fields, "name": name, "group": group})
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = "".join(f"[{part}]" if isinstance(part, int) else f": {part}" for part in first["loc"])
+        cause = first.get("ctx", {}).get("error") or f"{first['msg']}, got {first['input']!r}"
+        raise InputError(f"{name}{place}: {cause}") from None
+
+
+def load_workloads(path: Path | None = None) -> list[Workload]:
+    """Read a workloads file, or the one that ships with the package."""
+    if path is None:
+        with as_file(files("attn_dispatch.configs") / "workloads.toml") as default:
+            return load_workloads(default)
+    workloads = []
+    for group, rows in read_toml(path).items():
+        if not (isinstance(rows, dict) and all(isinstance(row, dict) for row in rows.values())):
+            raise InputError(f"{path}: {group}: expected a [group] of rows like name = {{ q = .., kv = .. }}")
+        try:
+            workloads += [make_workload(name, group, row) for name, row in rows.items()]
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+    if not workloads:
+        raise InputError(f"{path}: holds no workloads")
+    return workloads
