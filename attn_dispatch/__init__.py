@@ -18,6 +18,7 @@ from ._quantize import quantize_kv
 from ._registry import register_backend
 from ._settings import configure, get_config
 from ._stats import stats
+from ._transformers import register_transformers
 
 __all__ = [
     "AttnDispatchError",
@@ -34,5 +35,6 @@ __all__ = [
     "merge_attention",
     "quantize_kv",
     "register_backend",
+    "register_transformers",
     "stats",
 ]

@@ -1,0 +1,118 @@
+"""Which keys each query sees, as attention()'s options, and a tensor that carries them through a model."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+class Structure(NamedTuple):
+    """The fields after `sizes` mean what attention()'s options do."""
+
+    sizes: tuple[int, int, int]  # Batch, queries, keys.
+    causal: bool = False
+    window: tuple[int | None, int | None] | None = None
+    q_offset: int | Tensor | None = None  # Set wherever `causal` or `window` is.
+    mask: Tensor | None = None
+    kv_starts: Tensor | None = None
+    kv_lens: Tensor | None = None
+    cu_seqlens_q: Tensor | None = None  # Boundaries among the tokens of all rows, laid end to end.
+    cu_seqlens_k: Tensor | None = None
+    max_seqlen_q: int | None = None
+    max_seqlen_k: int | None = None
+
+    def visible(self, device: torch.device) -> Tensor:
+        """Spell the structure out as a boolean mask that broadcasts to (B, 1, Sq, Sk)."""
+        batch, q_len, kv_len = self.sizes
+        keys = torch.arange(kv_len, device=device)
+        seen = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device) if self.mask is None else self.mask
+        if self.q_offset is not None:
+            offset = (
+                self.q_offset[:, None, None, None] if isinstance(self.q_offset, Tensor) else self.q_offset
+            )
+            positions = torch.arange(q_len, device=device)[:, None] + offset
+            left, right = self.window or (None, None)
+            right = 0 if self.causal else right
+            if left is not None:
+                seen = seen & (keys >= positions - left)
+            if right is not None:
+                seen = seen & (keys <= positions + right)
+        if self.kv_starts is not None:
+            seen = seen & (keys >= self.kv_starts[:, None, None, None])
+        if self.kv_lens is not None:
+            seen = seen & (keys < self.kv_lens[:, None, None, None])
+        if self.cu_seqlens_q is not None and self.cu_seqlens_k is not None:
+            of_query = _sequence_numbers(self.cu_seqlens_q, batch * q_len).view(batch, 1, q_len, 1)
+            of_key = _sequence_numbers(self.cu_seqlens_k, batch * kv_len).view(batch, 1, 1, kv_len)
+            seen = seen & (of_query == of_key)
+        return seen
+
+    def additive(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Return the mask that transformers builds for eager attention."""
+        batch, q_len, kv_len = self.sizes
+        seen = self.visible(device).expand(batch, 1, q_len, kv_len)
+        return torch.where(seen, torch.zeros((), dtype=dtype, device=device), torch.finfo(dtype).min)
+
+
+def _sequence_numbers(boundaries: Tensor, tokens: int) -> Tensor:
+    return torch.searchsorted(boundaries, torch.arange(tokens, device=boundaries.device), right=True)
+
+
+# What the placeholder answers itself. torch.compile asks most of these of each input.
+_ABOUT_THE_TENSOR = (
+    *("size", "dim", "numel", "__len__", "stride", "storage_offset", "untyped_storage", "element_size"),
+    *("is_floating_point", "is_complex", "is_contiguous", "is_conj", "is_neg", "is_inference", "is_pinned"),
+    *("_is_view", "_is_zerotensor", "get_device", "__get__", "__set__"),
+)
+_PROPERTIES_WITH_VALUES = tuple(
+    getattr(Tensor, name).__get__ for name in ("data", "T", "mT", "H", "mH", "real")
+)
+
+
+class LazyMask(Tensor):
+    """Eager attention's additive mask, built only if something other than our attention function reads it.
+
+    Models move, slice and edit their masks. A move keeps the structure. Any other use gets the exact
+    values, and from then on so does attention, since they may have been edited. The storage is one NaN,
+    so that code which got round all this could not go unnoticed.
+    """
+
+    structure: Structure
+    built: Tensor | None
+
+    @staticmethod
+    def of(structure: Structure, dtype: torch.dtype, device: torch.device) -> "LazyMask":
+        batch, q_len, kv_len = structure.sizes
+        placeholder = torch.full((), torch.nan, dtype=dtype, device=device).expand(batch, 1, q_len, kv_len)
+        mask = Tensor._make_subclass(LazyMask, placeholder)
+        mask.structure, mask.built = structure, None
+        return mask
+
+    def build(self) -> Tensor:
+        if self.built is None:
+            self.built = self.structure.additive(self.dtype, self.device)
+        return self.built
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func.__name__ in _ABOUT_THE_TENSOR and func not in _PROPERTIES_WITH_VALUES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        mask = args[0] if args else None
+        if isinstance(mask, LazyMask) and mask.built is None:
+            if func in (Tensor.contiguous, Tensor.detach):
+                return mask
+            if func is Tensor.to and not kwargs.get("copy"):
+                target = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args[1:], **kwargs)
+                if (target.dtype, target.device) == (mask.dtype, mask.device):
+                    return mask
+                if target.is_floating_point():
+                    moved = tree_map_only(Tensor, lambda tensor: tensor.to(target.device), mask.structure)
+                    return LazyMask.of(moved, target.dtype, target.device)
+        args, kwargs = tree_map_only(LazyMask, LazyMask.build, (args, kwargs))
+        return func(*args, **kwargs)
