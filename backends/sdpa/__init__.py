@@ -28,7 +28,7 @@ class SdpaBackend(Backend):
 
     def declines(self, call: Call, tensors: Tensors) -> list[str]:
         if call.device.type == "cuda":
-            return cuda.declines(call)
+            return cuda.declines(call, tensors)
         return cpu.declines(call, tensors) if call.device.type == "cpu" else []
 
     def prepare(self, call: Call, tensors: Tensors) -> Plan:

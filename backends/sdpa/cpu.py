@@ -10,6 +10,8 @@ from attn_dispatch._backend import Plan, Support
 from attn_dispatch._call import Call
 from attn_dispatch._layout import unexpanded
 
+from .._known_faults import CPU_KERNEL, TORCH_VERSION, known_faults
+
 SUPPORT = Support(
     features=("causal", "window", "offset", "empty_rows", "mask", "bias", "gqa", "lse", "deterministic"),
     backward=True,
@@ -32,7 +34,7 @@ def declines(call: Call, t: Tensors) -> list[str]:
     shapes = [unexpanded(tensor).shape for tensor in (t.mask, t.bias) if tensor is not None]
     if _needs_band(call):
         shapes.append(torch.Size((1, 1, call.q_len, call.kv_len)))
-    reasons = []
+    reasons = known_faults(CPU_KERNEL, TORCH_VERSION, call)
     if shapes and math.prod(torch.broadcast_shapes(*shapes)) > _MAX_MASK_ELEMENTS:
         reasons.append(f"would need an additive mask of over {_MAX_MASK_ELEMENTS} elements")
     if "lse" in call.features and call.features & {"mask", "bias", "empty_rows"}:

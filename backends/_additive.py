@@ -1,0 +1,69 @@
+"""Folds `mask`, `bias` and a band into the one additive tensor that other libraries' CUDA kernels take."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from attn_dispatch._arguments import Tensors
+from attn_dispatch._call import Call
+from attn_dispatch._layout import unexpanded
+
+# The tensor is quadratic in length, so only one of bounded size is built.
+MAX_ELEMENTS = 2**26
+# Kernels multiply scores by log2(e), which turns finfo.min into -inf. This survives that, and exactly so.
+_LARGEST = 2.0**126
+_ROW_MULTIPLE = 16
+
+
+def shape(call: Call, t: Tensors, band: bool = False) -> tuple[int, ...]:
+    """Return the additive tensor's shape. Only the key axis is always expanded."""
+    sizes = [unexpanded(tensor).shape for tensor in (t.mask, t.bias) if tensor is not None]
+    sizes.append(torch.Size((1, 1, call.q_len if band else 1, call.kv_len)))
+    return tuple(max(axis) for axis in zip(*sizes, strict=True))
+
+
+def too_large(call: Call, t: Tensors, band: bool = False) -> list[str]:
+    scores = (call.batch, call.heads, call.q_len, call.kv_len)
+    if "bias_grad" in call.features and math.prod(scores) > MAX_ELEMENTS:
+        return [f"would need a gradient for each of over {MAX_ELEMENTS} scores"]
+    if math.prod(shape(call, t, band)) > MAX_ELEMENTS:
+        return [f"would need an additive mask of over {MAX_ELEMENTS} elements"]
+    return []
+
+
+def dense_strides(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """Return strides that align every row."""
+    _, heads, rows, keys = sizes
+    pitch = keys + -keys % _ROW_MULTIPLE
+    return heads * rows * pitch, rows * pitch, pitch, 1
+
+
+def zeros(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.zeros((*sizes[:3], dense_strides(sizes)[2]), dtype=dtype, device=device)[..., : sizes[3]]
+
+
+def build(call: Call, t: Tensors, sizes: tuple[int, ...], dtype: torch.dtype, band: bool = False) -> Tensor:
+    """Return the additive tensor, in `sizes` that may exceed the call's lengths."""
+    additive = zeros(sizes, dtype, t.q.device)
+    used = additive[:, :, : call.q_len, : call.kv_len]
+    if t.bias is not None:
+        bias = unexpanded(t.bias)
+        if bias.dtype != torch.float16:
+            bias = torch.where(bias.isinf(), bias, bias.clamp(-_LARGEST, _LARGEST))
+        used.copy_(bias)
+    if t.mask is not None:
+        used.masked_fill_(~unexpanded(t.mask), -torch.inf)
+    if band:
+        assert call.q_offset is not None
+        keys, queries = (torch.arange(size, device=t.q.device) for size in (call.kv_len, call.q_len))
+        ahead = keys - queries[:, None] - call.q_offset
+        low = None if call.left is None else -call.left
+        used.masked_fill_(ahead != ahead.clamp(low, call.right), -torch.inf)
+    return additive
+
+
+def bias_gradient(d_scores: Tensor, bias: Tensor) -> Tensor:
+    """Sum the gradient of every score over the axes along which the bias is broadcast."""
+    axes = [axis for axis in range(4) if bias.shape[axis] != d_scores.shape[axis]]
+    return d_scores.sum(axes, keepdim=True, dtype=torch.float32) if axes else d_scores

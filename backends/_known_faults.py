@@ -1,0 +1,76 @@
+"""Calls that another library accepts and then gets wrong, by its version and the GPU's architecture.
+
+A backend declines these. Faults that a backend can mend instead are described where it does so.
+"""
+
+from collections.abc import Callable, Container
+from typing import NamedTuple
+
+import torch
+
+from attn_dispatch._call import Call
+
+from ._optional import release
+
+Version = tuple[int, ...]
+TORCH_VERSION = release(torch.__version__)
+
+CUDNN = "cuDNN"
+# torch's own kernels, whose version is torch's. xformers launches the last two as well.
+CPU_KERNEL = "torch's CPU kernel"
+FLASH_2 = "FlashAttention-2"
+EFFICIENT = "the memory-efficient kernel"
+
+
+class Fault(NamedTuple):
+    library: str
+    reason: str  # Completes a sentence that starts with the library.
+    strikes: Callable[[Call], bool]
+    since: Version = ()
+    fixed: Version | None = None  # None while no version is known to be right.
+    archs: Container[int] | None = None
+
+
+def _has(call: Call, *features: str) -> bool:
+    return not call.features.isdisjoint(features)
+
+
+FAULTS = (
+    Fault(CUDNN, "has faults in every attention kernel", lambda call: True, (9, 10, 0), (9, 10, 2)),
+    Fault(
+        CUDNN,
+        "mishandles a window with an open right side over more than 1024 keys",
+        lambda call: call.left is not None and call.right is None and call.kv_len > 1024,
+        since=(9, 14, 0),
+        fixed=(9, 14, 1),
+    ),
+    Fault(CPU_KERNEL, "reads out of bounds with grouped heads", lambda call: _has(call, "gqa"), fixed=(2, 9)),
+    Fault(
+        FLASH_2,
+        "misplaces a window's right edge when queries outnumber keys",
+        lambda call: _has(call, "window") and call.right != 0 and call.q_len > call.kv_len,
+    ),
+    Fault(
+        EFFICIENT,
+        "gives a query that sees no key a finite LSE",
+        lambda call: _has(call, "lse") and _has(call, "mask", "bias", "empty_rows"),
+    ),
+)
+
+
+def known_faults(library: str, version: Version, call: Call) -> list[str]:
+    """Give a reason for each known fault that this call would meet."""
+    arch = call.device.real_arch
+    return [
+        f"{library} {fault.reason}" + (f" (fixed in {dotted(fault.fixed)})" if fault.fixed else "")
+        for fault in FAULTS
+        if fault.library == library
+        and fault.since <= version
+        and (fault.fixed is None or version < fault.fixed)
+        and (fault.archs is None or arch in fault.archs)
+        and fault.strikes(call)
+    ]
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))

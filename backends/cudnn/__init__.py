@@ -1,0 +1,89 @@
+"""`cudnn`: cuDNN's fused attention, through the graph API of nvidia-cudnn-frontend.
+
+A cuDNN plan fixes every size and stride, and is slow to build. So a family of calls gets a few exact plans.
+After those the automatic choice looks elsewhere, and a forced call is padded to a bucket of lengths.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from attn_dispatch._arguments import Tensors
+from attn_dispatch._backend import Backend, Plan, Support
+from attn_dispatch._call import Call
+from attn_dispatch._device import Device
+
+from .._known_faults import CUDNN, known_faults
+from . import library, limits, problem
+from .cache import EXACT_PLANS_PER_FAMILY, PlanCache
+from .plans import DensePlan, PackedPlan
+from .problem import Problem
+
+_SUPPORT = Support(
+    devices=("cuda",),
+    min_arch=80,
+    dtypes=(torch.float16, torch.bfloat16),
+    max_head_dim=256,
+    features=(
+        *("causal", "window", "offset", "empty_rows", "mask", "bias", "bias_grad", "sinks", "dropout"),
+        *("kv_lens", "packed", "gqa", "value_dim", "lse", "deterministic"),
+    ),
+    backward=True,
+    head_dim_multiple=problem.HEAD_DIM_MULTIPLE,
+    alignment=problem.ALIGNMENT,
+)
+
+
+class CudnnBackend(Backend):
+    name = "cudnn"
+
+    def __init__(self) -> None:
+        self.plans = PlanCache()
+
+    def support(self, device: Device) -> Support:
+        return _SUPPORT
+
+    def unavailable(self, device: Device) -> str | None:
+        return library.load().problem
+
+    def declines(self, call: Call, tensors: Tensors) -> list[str]:
+        version = library.load().version
+        reasons = known_faults(CUDNN, version, call) + limits.reasons(call, tensors, version)
+        if reasons or call.device.ordinal is None or 0 in (call.batch, tensors.q.numel(), tensors.k.numel()):
+            return reasons
+        wanted = _choose(call, tensors, self.plans.affords)
+        if wanted in self.plans:
+            return []
+        if torch.cuda.is_current_stream_capturing():
+            return ["can't build a plan during CUDA graph capture; run the call once before capturing"]
+        refusal = self.plans.refusal(wanted)
+        return [f"cuDNN has no kernel for it ({refusal})"] if refusal else []
+
+    def avoids(self, call: Call, tensors: Tensors) -> list[str]:
+        if not _choose(call, tensors, self.plans.affords).padded:
+            return []
+        if call.dropout_p:
+            return ["would have to pad a dropout call's lengths to powers of two"]
+        return [f"has spent its {EXACT_PLANS_PER_FAMILY} plans for such calls on other sizes, and would pad"]
+
+    def prepare(self, call: Call, tensors: Tensors) -> Plan:
+        wanted = _choose(call, tensors, self.plans.grant)
+        plan = PackedPlan if wanted.family.packed else DensePlan
+        return plan(call, wanted, self.plans.get(wanted))
+
+
+def _choose(call: Call, t: Tensors, affords: Callable[[Problem], bool]) -> Problem:
+    if t.cu_seqlens_q is not None:
+        return problem.packed(call, t)
+    if call.training and call.q_len == call.kv_len == 1:  # cuDNN has no backward pass for these sizes.
+        return problem.padded(call, t)
+    exact = problem.exact(call, t)
+    if call.dropout_p:
+        # The mask depends on the plan's sizes, so the budget must not decide: checkpointing recomputes it.
+        fits = all(length == problem.bucket(length) for length in (call.q_len, call.kv_len))
+    else:
+        fits = affords(exact)
+    return exact if fits else problem.padded(call, t)
+
+
+BACKEND = CudnnBackend()

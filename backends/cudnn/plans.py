@@ -1,0 +1,182 @@
+"""Plans: each brings a call's tensors into the form that its problem fixes, and launches cuDNN."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from attn_dispatch._arguments import Gradients, Tensors
+from attn_dispatch._backend import Plan
+from attn_dispatch._call import Call
+from attn_dispatch._layout import with_strides
+
+from .. import _additive
+from .._packing import safe_boundaries
+from . import graph as g
+from .cache import Passes
+from .problem import Problem, Sizes
+
+Bound = dict[int, Tensor]
+
+
+class _CudnnPlan(Plan):
+    def __init__(self, call: Call, problem: Problem, passes: Passes) -> None:
+        self._call, self._problem, self._passes = call, problem, passes
+        self._device, self._shapes = call.torch_device, problem.shapes
+
+    def _bind_options(self, t: Tensors, bound: Bound) -> None:
+        shape, dtype = self._problem.bias_shape, self._problem.family.bias_dtype
+        if shape and dtype:
+            bound[g.BIAS] = _additive.build(self._call, t, shape, dtype)
+        if t.sinks is not None:
+            bound[g.SINKS] = t.sinks.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        if t.seed is not None:
+            bound[g.SEED], bound[g.SEED_OFFSET] = t.seed, torch.zeros_like(t.seed)
+
+    def _launch_backward(self, bound: Bound) -> None:
+        assert self._passes.backward is not None
+        self._passes.backward.launch(bound)
+
+
+class DensePlan(_CudnnPlan):
+    def __init__(self, call: Call, problem: Problem, passes: Passes) -> None:
+        super().__init__(call, problem, passes)
+        self._plain = not (problem.lengths or call.features & {"mask", "bias", "sinks", "dropout"})
+
+    def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        call, problem = self._call, self._problem
+        bound = self._bind(tensors)
+        bound[g.OUT] = out = self._new(self._shapes[3], problem.strides[3])
+        lse = None
+        if problem.family.lse:
+            bound[g.LSE] = lse = torch.empty(self._shapes[3][:3], dtype=torch.float32, device=self._device)
+        self._passes.forward.launch(bound)
+        if problem.padded:
+            return out[:, :, : call.q_len], None if lse is None else lse[:, :, : call.q_len], None
+        return out, lse, None
+
+    def backward(
+        self,
+        tensors: Tensors,
+        out: Tensor,
+        lse: Tensor,
+        saved: Tensor | None,
+        d_out: Tensor,
+        d_lse: Tensor | None,
+    ) -> Gradients:
+        call, problem, t = self._call, self._problem, tensors
+        bound = self._bind(t)
+        bound[g.OUT], bound[g.D_OUT] = self._placed(out, 3), self._placed(d_out, 3)
+        bound[g.LSE] = (pad(lse, (0, problem.q_len - call.q_len)) if problem.padded else lse).contiguous()
+        for number, shape, strides in zip(
+            (g.D_Q, g.D_K, g.D_V), self._shapes, problem.grad_strides, strict=False
+        ):
+            bound[number] = self._new(shape, strides)
+        if problem.family.bias_grad:
+            # cuDNN skips the tiles that a band hides.
+            bound[g.D_BIAS] = _additive.zeros(bound[g.BIAS].shape, bound[g.BIAS].dtype, self._device)
+        if t.sinks is not None:
+            bound[g.D_SINKS] = torch.zeros_like(bound[g.SINKS])
+        self._launch_backward(bound)
+        d_q, d_k, d_v, d_bias = bound[g.D_Q], bound[g.D_K], bound[g.D_V], bound.get(g.D_BIAS)
+        if problem.padded:
+            d_q, d_k, d_v = d_q[:, :, : call.q_len], d_k[:, :, : call.kv_len], d_v[:, :, : call.kv_len]
+        if d_bias is not None and t.bias is not None:
+            d_bias = _additive.bias_gradient(d_bias[:, :, : call.q_len, : call.kv_len], t.bias)
+        return Gradients(d_q, d_k, d_v, d_bias, bound.get(g.D_SINKS))
+
+    def _bind(self, t: Tensors) -> Bound:
+        if self._plain:
+            return {g.Q: t.q, g.K: t.k, g.V: t.v}
+        call = self._call
+        bound = {number: self._placed(t[index], index) for index, number in enumerate((g.Q, g.K, g.V))}  # type: ignore[arg-type]
+        if self._problem.lengths:
+            bound[g.Q_LENS] = self._lengths(call.q_len)
+            if t.kv_lens is None:
+                bound[g.KV_LENS] = self._lengths(call.kv_len)
+            else:
+                bound[g.KV_LENS] = t.kv_lens.clamp(0, call.kv_len).int().contiguous()
+        self._bind_options(t, bound)
+        return bound
+
+    def _lengths(self, length: int) -> Tensor:
+        return torch.full((self._call.batch,), length, dtype=torch.int32, device=self._device)
+
+    def _new(self, shape: Sizes, strides: Sizes) -> Tensor:
+        tensor = torch.empty_strided(shape, strides, dtype=self._call.dtype, device=self._device)
+        # Given lengths, cuDNN leaves some rows unwritten.
+        return tensor.zero_() if self._problem.lengths else tensor
+
+    def _placed(self, tensor: Tensor, index: int) -> Tensor:
+        """Return a tensor in the shape and strides of the problem's q, k, v or output."""
+        shape, strides = self._shapes[index], self._problem.strides[index]
+        if tensor.shape == shape:
+            return with_strides(tensor, strides)
+        buffer = self._new(shape, strides)
+        buffer[:, :, : tensor.shape[2]] = tensor
+        return buffer
+
+
+class PackedPlan(_CudnnPlan):
+    def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        bound, q_bounds, k_bounds = self._bind(tensors)
+        # cuDNN writes nothing for tokens outside every sequence.
+        bound[g.OUT] = out = self._zeros(tensors.q, self._call.value_dim)
+        lse = None
+        if self._problem.family.lse:
+            lse = torch.full(
+                (1, out.shape[2], out.shape[1]), -torch.inf, dtype=torch.float32, device=self._device
+            )
+            bound[g.LSE] = lse = lse.mT
+        self._passes.forward.launch(self._with_starts(bound, q_bounds, k_bounds))
+        return out, lse, None
+
+    def backward(
+        self,
+        tensors: Tensors,
+        out: Tensor,
+        lse: Tensor,
+        saved: Tensor | None,
+        d_out: Tensor,
+        d_lse: Tensor | None,
+    ) -> Gradients:
+        bound, q_bounds, k_bounds = self._bind(tensors)
+        bound[g.OUT], bound[g.D_OUT] = self._placed(out, 3), self._placed(d_out, 3)
+        bound[g.LSE] = lse.mT.contiguous().mT
+        grads = [self._zeros(tensor, tensor.shape[3]) for tensor in tensors[:3]]
+        bound[g.D_Q], bound[g.D_K], bound[g.D_V] = grads
+        self._launch_backward(self._with_starts(bound, q_bounds, k_bounds))
+        return Gradients(*grads)
+
+    def _bind(self, t: Tensors) -> tuple[Bound, Tensor, Tensor]:
+        assert t.cu_seqlens_q is not None
+        assert t.cu_seqlens_k is not None
+        q_bounds = self._boundaries(t.cu_seqlens_q, t.q.shape[2], self._call.q_len)
+        k_bounds = self._boundaries(t.cu_seqlens_k, t.k.shape[2], self._call.kv_len)
+        bound = {g.Q: self._placed(t.q, 0), g.K: self._placed(t.k, 1), g.V: self._placed(t.v, 2)}
+        bound[g.Q_LENS], bound[g.KV_LENS] = q_bounds.diff().int(), k_bounds.diff().int()
+        self._bind_options(t, bound)
+        return bound, q_bounds, k_bounds
+
+    def _boundaries(self, cu_seqlens: Tensor, tokens: int, longest: int) -> Tensor:
+        """Return safe boundaries, followed by empty sequences up to the bucket's batch size."""
+        bounds = safe_boundaries(cu_seqlens, tokens, longest)
+        return torch.cat([bounds, bounds[-1:].expand(self._problem.batch - self._call.batch)])
+
+    def _with_starts(self, bound: Bound, q_bounds: Tensor, k_bounds: Tensor) -> Bound:
+        p, starts = self._problem, {}
+        pitches = dict(zip((g.Q, g.K, g.V, g.OUT), (strides[2] for strides in p.strides), strict=True))
+        pitches |= zip((g.D_Q, g.D_K, g.D_V), (strides[2] for strides in p.grad_strides), strict=True)
+        pitches |= {g.D_OUT: pitches[g.OUT], g.LSE: p.family.heads}
+        for number, pitch in pitches.items():
+            if number in bound:
+                of_keys = number in (g.K, g.V, g.D_K, g.D_V)
+                if (of_keys, pitch) not in starts:
+                    starts[of_keys, pitch] = (k_bounds if of_keys else q_bounds) * pitch
+                bound[g.STARTS + number] = starts[of_keys, pitch]
+        return bound
+
+    def _zeros(self, like: Tensor, dim: int) -> Tensor:
+        return like.new_zeros(1, like.shape[2], like.shape[1], dim).transpose(1, 2)
+
+    def _placed(self, tensor: Tensor, index: int) -> Tensor:
+        return with_strides(tensor, self._problem.strides[index])

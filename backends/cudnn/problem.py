@@ -1,0 +1,160 @@
+"""A problem: everything that a cuDNN plan fixes, and so the key under which it is kept."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch._arguments import Tensors
+from attn_dispatch._call import Call
+from attn_dispatch._layout import dense_strides, is_aligned
+
+from .. import _additive
+
+HEAD_DIM_MULTIPLE, ALIGNMENT = 8, 16
+# Buckets are powers of two. These floors leave few of them, and little to copy for short calls.
+_LEAST_QUERIES, _LEAST_KEYS, _LEAST_SEQUENCES = 128, 512, 16
+
+Sizes = tuple[int, ...]
+
+
+class Family(NamedTuple):
+    """The part of a problem that stays the same when only lengths and the batch size change."""
+
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    scale: float
+    left: int | None
+    right: int | None
+    bottom_right: bool
+    bias_dtype: torch.dtype | None
+    bias_grad: bool
+    sinks: bool
+    dropout_p: float
+    packed: bool
+    lse: bool
+    training: bool
+    deterministic: bool
+
+
+class Problem(NamedTuple):
+    family: Family
+    batch: int
+    q_len: int
+    kv_len: int
+    strides: tuple[Sizes, ...]  # Of q, k, v and the output.
+    grad_strides: tuple[Sizes, ...]  # Of the gradients of q, k and v.
+    bias_shape: Sizes | None
+    lengths: bool  # Whether each row's lengths are read at run time.
+    padded: bool = False  # Whether tensors are copied into buffers of these sizes.
+    tokens: tuple[int, int] | None = None  # Bounds on all packed queries and keys, for backward's scratch.
+
+    @property
+    def shapes(self) -> tuple[Sizes, ...]:
+        """Those of q, k, v and the output."""
+        f = self.family
+        queries, keys = (self.batch, f.heads, self.q_len), (self.batch, f.kv_heads, self.kv_len)
+        return (*queries, f.head_dim), (*keys, f.head_dim), (*keys, f.value_dim), (*queries, f.value_dim)
+
+
+def is_bottom_right(call: Call) -> bool:
+    return "offset" in call.features
+
+
+def padded_dim(dim: int) -> int:
+    return dim + -dim % HEAD_DIM_MULTIPLE
+
+
+def bucket(size: int, least: int = 1) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def family(call: Call, t: Tensors) -> Family:
+    bias_dtype = None
+    if t.bias is not None or t.mask is not None:
+        bias_dtype = call.dtype if t.bias is None or t.bias.dtype == call.dtype else torch.float32
+    return Family(
+        device=call.torch_device,
+        dtype=call.dtype,
+        heads=call.heads,
+        kv_heads=call.kv_heads,
+        head_dim=padded_dim(call.head_dim),
+        value_dim=padded_dim(call.value_dim),
+        scale=call.scale,
+        left=call.left,
+        right=call.right,
+        bottom_right=is_bottom_right(call),
+        bias_dtype=bias_dtype,
+        bias_grad="bias_grad" in call.features,
+        sinks=t.sinks is not None,
+        dropout_p=call.dropout_p,
+        packed=t.cu_seqlens_q is not None,
+        lse=call.needs_lse,
+        training=call.training,
+        deterministic=call.training and "deterministic" in call.features,
+    )
+
+
+def exact(call: Call, t: Tensors) -> Problem:
+    """Describe a dense call as it is. The answer is the same before and after the core adapts its tensors."""
+    f = family(call, t)
+    given = [_adapted_strides(tensor) for tensor in t[:3]]
+    dense = [dense_strides(x, (*x.shape[:3], padded_dim(x.shape[3]))) for x in t[:3]]
+    out = dense_strides(t.q, (*call.out_shape[:3], f.value_dim))
+    # cuDNN allows a band to leave queries without keys only if it is told the lengths.
+    lengths = t.kv_lens is not None or (call.q_len > call.kv_len and (f.bottom_right or f.left is not None))
+    bias_shape = _bias_shape(call, t, call.q_len, call.kv_len)
+    grads = tuple(dense) if f.training else ()
+    return Problem(f, call.batch, call.q_len, call.kv_len, (*given, out), grads, bias_shape, lengths)
+
+
+def padded(call: Call, t: Tensors) -> Problem:
+    """Describe the bucket into which a dense call's tensors can be copied."""
+    q_len = 1 if call.q_len == 1 else bucket(call.q_len, _LEAST_QUERIES)
+    kv_len = bucket(call.kv_len, _LEAST_KEYS)
+    bias_shape = _bias_shape(call, t, q_len, kv_len)
+    problem = Problem(family(call, t), call.batch, q_len, kv_len, (), (), bias_shape, True, padded=True)
+    strides = tuple(_token_major(shape) for shape in problem.shapes)
+    return problem._replace(strides=strides, grad_strides=strides[:3])
+
+
+def packed(call: Call, t: Tensors) -> Problem:
+    """Describe a packed call's bucket. Its offsets are read at run time, so this one needs no copies."""
+    lengths = bucket(call.q_len, _LEAST_KEYS), bucket(call.kv_len, _LEAST_KEYS)
+    problem = Problem(family(call, t), bucket(call.batch, _LEAST_SEQUENCES), *lengths, (), (), None, True)
+    dense = [_token_major(shape) for shape in problem.shapes]
+    strides = list(dense)
+    for index, (tensor, shape) in enumerate(zip(t[:3], problem.shapes, strict=False)):
+        _, head, token, _ = _adapted_strides(tensor)
+        # A slice of a fused projection stays in place. Any other order would have the length in its strides.
+        if (head == shape[3] or shape[1] == 1) and token > dense[index][2] and tensor.shape[2] > 1:
+            strides[index] = (shape[2] * token, shape[3], token, 1)
+    tokens = bucket(t.q.shape[2], _LEAST_KEYS), bucket(t.k.shape[2], _LEAST_KEYS)
+    return problem._replace(
+        strides=tuple(strides), grad_strides=tuple(dense[:3]), tokens=tokens if call.training else None
+    )
+
+
+def _token_major(shape: Sizes) -> Sizes:
+    _, heads, length, dim = shape
+    return length * heads * dim, dim, heads * dim, 1
+
+
+def _adapted_strides(tensor: Tensor) -> Sizes:
+    *outer, dim = tensor.shape
+    if dim % HEAD_DIM_MULTIPLE or not is_aligned(tensor, ALIGNMENT):
+        return dense_strides(tensor, (*outer, padded_dim(dim)))
+    return tensor.stride()
+
+
+def _bias_shape(call: Call, t: Tensors, q_len: int, kv_len: int) -> Sizes | None:
+    if t.bias is None and t.mask is None:
+        return None
+    if "bias_grad" in call.features:
+        return call.batch, call.heads, q_len, kv_len
+    batch, heads, rows, _ = _additive.shape(call, t)
+    return batch, heads, 1 if rows == 1 else q_len, kv_len

@@ -1,0 +1,71 @@
+"""`xformers`: xformers' memory-efficient attention, pinned to its FlashAttention-2 or its CUTLASS operators.
+
+Dropout is left to other backends: these operators draw a seed of their own.
+"""
+
+import functools
+
+import torch
+
+from attn_dispatch._arguments import Tensors
+from attn_dispatch._backend import Backend, Plan, Support
+from attn_dispatch._call import Call
+from attn_dispatch._device import Device
+
+from .. import _torch_kernels as kernels
+from . import library
+from .dense import DensePlan
+from .packed import PackedPlan
+
+
+@functools.cache
+def _support(arch: int) -> Support:
+    return Support(
+        devices=("cuda",),
+        min_arch=60,
+        dtypes=(torch.float16, torch.float32, *([torch.bfloat16] if arch >= 80 else [])),
+        features=(
+            *("causal", "window", "offset", "empty_rows", "mask", "bias", "bias_grad"),
+            *("packed", "gqa", "value_dim", "lse", "deterministic"),
+        ),
+        backward=True,
+        head_dim_multiple=8,
+        alignment=16,
+    )
+
+
+def _uses_flash(call: Call) -> bool:
+    # xformers' packed masks have no window that looks ahead.
+    has_mask_class = "packed" not in call.features or "window" not in call.features or call.right == 0
+    return kernels.flash_serves(call) and has_mask_class
+
+
+class XformersBackend(Backend):
+    name = "xformers"
+
+    def support(self, device: Device) -> Support:
+        return _support(device.arch)
+
+    def unavailable(self, device: Device) -> str | None:
+        return library.load().problem
+
+    def declines(self, call: Call, tensors: Tensors) -> list[str]:
+        reasons = kernels.against_both(call, tensors)
+        if _uses_flash(call):
+            return reasons
+        newest = library.load().cutlass.FwOp.CUDA_MAXIMUM_COMPUTE_CAPABILITY
+        if newest and divmod(call.device.real_arch, 10) > newest:
+            reasons.append(f"needs its CUTLASS operator for this, which ends at sm_{newest[0]}{newest[1]}")
+        if "packed" in call.features:
+            if "window" in call.features:
+                reasons.append("has a window over packed sequences only in causal FlashAttention")
+            elif call.right == 0 and call.q_offset not in (None, 0):
+                reasons.append("aligns packed queries with the first or the last key only")
+        return reasons + kernels.against_efficient(call, tensors)
+
+    def prepare(self, call: Call, tensors: Tensors) -> Plan:
+        plan = PackedPlan if "packed" in call.features else DensePlan
+        return plan(call, tensors, _uses_flash(call))
+
+
+BACKEND = XformersBackend()

@@ -1,0 +1,55 @@
+"""Dense calls: a structured mask where the operator has one, else an additive tensor."""
+
+from typing import Any
+
+from torch import Tensor
+
+from attn_dispatch._arguments import Gradients, Tensors
+from attn_dispatch._backend import Plan
+from attn_dispatch._call import Call
+
+from .. import _torch_kernels as kernels
+from . import library
+from .operators import Operators
+
+
+def _structured_mask(call: Call) -> Any:
+    masks = library.load().attn_bias
+    if "window" in call.features:
+        return masks.LocalAttentionFromBottomRightMask(*kernels.window(call))
+    if call.right is None:
+        return None
+    return masks.LowerTriangularMask() if call.q_offset == 0 else masks.LowerTriangularFromBottomRightMask()
+
+
+class DensePlan(Plan):
+    def __init__(self, call: Call, tensors: Tensors, flash: bool) -> None:
+        self._call, self._flash = call, flash
+        self._additive = not flash and kernels.needs_additive(call)
+        self._mask = None if self._additive else _structured_mask(call)
+        self._operators = Operators(call, flash)
+        self._operators.check(tensors, self._mask)
+
+    def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        call = self._call
+        mask = kernels.additive_mask(call, tensors) if self._additive else self._mask
+        out, lse = self._operators.forward(tensors, mask)
+        if lse is not None and not self._flash:
+            lse = lse[:, :, : call.q_len]
+        elif lse is not None and {"lse", "empty_rows"} <= call.features:
+            lse = kernels.mended_lse(lse)
+        return out, lse, None
+
+    def backward(
+        self,
+        tensors: Tensors,
+        out: Tensor,
+        lse: Tensor,
+        saved: Tensor | None,
+        d_out: Tensor,
+        d_lse: Tensor | None,
+    ) -> Gradients:
+        call, mask = self._call, self._mask
+        if self._additive:
+            mask = kernels.additive_mask(call, tensors).detach().requires_grad_("bias_grad" in call.features)
+        return self._operators.backward(tensors, mask, out, lse, d_out)

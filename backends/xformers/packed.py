@@ -1,0 +1,103 @@
+"""Packed calls, through xformers' block-diagonal masks. Their boundaries never leave the GPU."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attn_dispatch._arguments import Gradients, Tensors
+from attn_dispatch._backend import Plan
+from attn_dispatch._call import Call
+
+from .. import _torch_kernels as kernels
+from .._packing import safe_boundaries
+from . import library
+from .operators import Operators
+
+
+class _Tokens(NamedTuple):
+    sequence: Tensor
+    position: Tensor
+    # Outside every sequence, or in one with nothing on the other side. Kernels leave such rows unwritten.
+    idle: Tensor
+
+
+def _locate(bounds: Tensor, other_bounds: Tensor, count: int) -> _Tokens:
+    tokens = torch.arange(count, device=bounds.device)
+    sequence = torch.searchsorted(bounds[1:-1], tokens, right=True)
+    idle = (tokens < bounds[0]) | (tokens >= bounds[-1]) | (other_bounds.diff() == 0)[sequence]
+    return _Tokens(sequence, (tokens - bounds[sequence]).masked_fill_(idle, 0), idle)
+
+
+class PackedPlan(Plan):
+    def __init__(self, call: Call, tensors: Tensors, flash: bool) -> None:
+        self._call, self._flash = call, flash
+        # With a maximum of 1, FlashAttention assumes that every sequence has exactly one query.
+        self._longest = max(call.q_len, 2), call.kv_len
+        self._operators = Operators(call, flash)
+        self._operators.check(tensors, self._mask(*self._boundaries(tensors)))
+
+    def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        q_bounds, k_bounds = self._boundaries(tensors)
+        out, lse = self._operators.forward(tensors, self._mask(q_bounds, k_bounds))
+        queries = _locate(q_bounds, k_bounds, out.shape[2])
+        if lse is not None:
+            if not self._flash:
+                lse = lse[queries.sequence, :, queries.position].T[None]
+            if "lse" in self._call.features:
+                lse = kernels.mended_lse(lse).masked_fill_(queries.idle, -torch.inf)
+        return out.masked_fill_(queries.idle[:, None], 0), lse, None
+
+    def backward(
+        self,
+        tensors: Tensors,
+        out: Tensor,
+        lse: Tensor,
+        saved: Tensor | None,
+        d_out: Tensor,
+        d_lse: Tensor | None,
+    ) -> Gradients:
+        q_bounds, k_bounds = self._boundaries(tensors)
+        if not self._flash:
+            lse = self._lse_by_sequence(lse, q_bounds)
+        grads = self._operators.backward(tensors, self._mask(q_bounds, k_bounds), out, lse, d_out)
+        grads.q.masked_fill_(_locate(q_bounds, k_bounds, out.shape[2]).idle[:, None], 0)
+        idle_keys = _locate(k_bounds, q_bounds, tensors.k.shape[2]).idle[:, None]
+        return Gradients(grads.q, grads.k.masked_fill_(idle_keys, 0), grads.v.masked_fill_(idle_keys, 0))
+
+    def _lse_by_sequence(self, lse: Tensor, bounds: Tensor) -> Tensor:
+        """Return the LSE as CUTLASS keeps it: (sequence, head, position), padded with +inf."""
+        width = self._longest[0] + -self._longest[0] % kernels.LSE_PADDING
+        tokens = bounds[:-1, None] + torch.arange(width, device=lse.device)
+        rows = lse[0][:, tokens.clamp(max=lse.shape[2] - 1)]
+        return rows.masked_fill_(tokens >= bounds[1:, None], torch.inf).transpose(0, 1)
+
+    def _boundaries(self, t: Tensors) -> tuple[Tensor, Tensor]:
+        assert t.cu_seqlens_q is not None
+        assert t.cu_seqlens_k is not None
+        call = self._call
+        q_bounds = safe_boundaries(t.cu_seqlens_q, t.q.shape[2], call.q_len)
+        k_bounds = safe_boundaries(t.cu_seqlens_k, t.k.shape[2], call.kv_len)
+        if self._flash or "offset" not in call.features:
+            return q_bounds, k_bounds
+        # CUTLASS mishandles queries that come before the first key, so they become a sequence without keys.
+        first_seeing = torch.maximum(q_bounds[:-1], q_bounds[1:] - k_bounds.diff())
+        q_bounds, k_bounds = (bounds.repeat_interleave(2)[:-1] for bounds in (q_bounds, k_bounds))
+        q_bounds[1::2] = first_seeing
+        return q_bounds, k_bounds
+
+    def _mask(self, q_bounds: Tensor, k_bounds: Tensor) -> Any:
+        call, masks = self._call, library.load().attn_bias
+        # The host's copy of the boundaries serves only xformers' own checks, so it stays empty.
+        sides = [
+            masks._SeqLenInfo(seqstart=bounds.int(), max_seqlen=longest, min_seqlen=0, seqstart_py=[])
+            for bounds, longest in zip((q_bounds, k_bounds), self._longest, strict=True)
+        ]
+        if call.left is not None:
+            size = kernels.window(call)[0] + 1
+            return masks.BlockDiagonalCausalLocalAttentionFromBottomRightMask(*sides, _window_size=size)
+        if call.right is None:
+            return masks.BlockDiagonalMask(*sides)
+        if call.q_offset == 0:
+            return masks.BlockDiagonalCausalMask(*sides)
+        return masks.BlockDiagonalCausalFromBottomRightMask(*sides)
