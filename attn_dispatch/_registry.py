@@ -11,7 +11,8 @@ from ._backend import Backend
 from ._errors import ConfigError, unknown_word
 
 ENTRY_POINT_GROUP = "attn_dispatch.backends"
-BUILT_IN = ("flash", "sdpa", "math")
+LAST_RESORT = "math"
+BUILT_IN = ("flash", "cudnn", "xformers", "sdpa", "math")
 
 _lock = threading.RLock()
 _loaded: dict[str, Backend] = {}

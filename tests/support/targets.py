@@ -9,6 +9,8 @@ import torch
 import attn_dispatch
 from attn_dispatch._reference import judge, run
 
+from .. import emulator
+
 
 class Declined(Exception):
     pass
@@ -35,16 +37,20 @@ class Target:
     backend: str
     device: str
     settings: dict = field(default_factory=dict)
-    # Whether its backward pass keeps each row's maximum and sum apart. One LSE can't hold both when scores are huge.
+    # Whether backward keeps each row's maximum and sum apart. One LSE can't hold both when scores are huge.
     exact_statistics: bool = True
+    emulates: tuple | None = None  # The backend and the architecture, for a target on the CPU emulator.
 
     @property
     def marks(self):
+        if self.emulates:
+            return [pytest.mark.emulated, pytest.mark.skipif(not emulator.AVAILABLE, reason=emulator.NEEDS)]
         return [pytest.mark.gpu] if self.device == "cuda" else []
 
     @contextlib.contextmanager
     def active(self):
-        with attn_dispatch.configure(**self.settings):
+        emulation = emulator.emulating(*self.emulates) if self.emulates else contextlib.nullcontext()
+        with attn_dispatch.configure(**self.settings), emulation:
             yield self
 
     def attention(self, *args, **kwargs):
@@ -124,12 +130,20 @@ class Target:
         return (torch.cat(columns, -1)[..., :kv_len] != 0).double() / (keep or 1)
 
 
+def emulated(backend, arch):
+    name = emulator.emulated_name(backend, arch)
+    return Target(name, name, "cpu", emulates=(backend, arch))
+
+
 TARGETS = [
     Target("auto-cpu", "auto", "cpu", exact_statistics=False),
     Target("math-cpu", "math", "cpu"),
     Target("sdpa-cpu", "sdpa", "cpu", exact_statistics=False),
+    emulated("flash", 80),
     Target("auto-cuda", "auto", "cuda", exact_statistics=False),
     Target("math-cuda", "math", "cuda"),
     Target("sdpa-cuda", "sdpa", "cuda", exact_statistics=False),
     Target("flash-cuda", "flash", "cuda"),
+    Target("cudnn-cuda", "cudnn", "cuda", exact_statistics=False),
+    Target("xformers-cuda", "xformers", "cuda", exact_statistics=False),
 ]

@@ -1,0 +1,34 @@
+"""Finds the empty and the full tiles of a boolean mask, so that kernels skip the one and don't mask the other."""
+
+import math
+import struct
+
+import torch
+from torch import Tensor
+
+from attn_dispatch._layout import unexpanded
+
+from .driver import Kernel
+from .kernels import Variant
+from .params import ceil_div, score_strides
+
+CLASSIFY = Variant("mask/classify.cu", threads=128, shared_bytes=0, defines=())
+
+_ARGUMENTS = struct.Struct("2Q4q6i")
+_TILE_MAP = struct.Struct("Q4q")
+NO_MAP = (None, bytes(_TILE_MAP.size))
+
+
+def map_tiles(kernel: Kernel, mask: Tensor, tile_queries: int, tile_keys: int) -> tuple[Tensor | None, bytes]:
+    """Return a byte for each tile, and the `TileMap` that points to them. Keep the tensor until the launch."""
+    mask = unexpanded(mask)
+    batch, heads, queries, keys = mask.shape
+    shape = (batch, heads, ceil_div(queries, tile_queries), ceil_div(keys, tile_keys))
+    kinds = torch.empty(shape, dtype=torch.uint8, device=mask.device)
+    strides = score_strides(mask)
+    aligned = strides[3] == 1 and not any(n % 16 for n in (mask.data_ptr(), keys, *strides[:3]))
+    kernel.launch(
+        math.prod(shape),
+        _ARGUMENTS.pack(mask.data_ptr(), kinds.data_ptr(), *strides, heads, queries, keys, tile_queries, tile_keys, aligned),
+    )
+    return kinds, _TILE_MAP.pack(kinds.data_ptr(), *score_strides(kinds))

@@ -1,0 +1,90 @@
+// The FlashAttention-2 forward pass on mma.sync. A block owns a tile of queries and walks over the keys.
+#include "flash/kv_source.cuh"
+#include "flash/score_tile.cuh"
+#include "flash/warp_softmax.cuh"
+#include "primitives/products.cuh"
+#include "primitives/schedule.cuh"
+#include "primitives/tile_walk.cuh"
+
+namespace ad {
+
+constexpr int kThreads = THREADS;
+constexpr int kBlockQueries = BLOCK_QUERIES, kBlockKeys = BLOCK_KEYS;
+constexpr int kWarpQueries = kBlockQueries / (kThreads / kWarpSize);
+constexpr int kDepth = round_up(kHeadDim, 16), kValueDepth = round_up(kValueDim, 16);
+
+using QueryTile = SharedTile<kBlockQueries, kDepth>;
+using KeyTile = SharedTile<kBlockKeys, kDepth>;
+using ValueTile = SharedTile<kBlockKeys, kValueDepth>;
+using Staging = SharedTile<kWarpQueries, kValueDepth>;
+using Scores = Accumulator<kWarpQueries, kBlockKeys>;
+static_assert(SHARED_BYTES >= QueryTile::kBytes + KeyTile::kBytes + ValueTile::kBytes);
+static_assert(SHARED_BYTES >= kThreads / kWarpSize * Staging::kBytes);
+
+struct Arguments {
+  Params params;
+  Outputs outputs;
+  TileMap map;
+  Schedule schedule;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_forward(const Arguments args) {
+  const Params& p = args.params;
+  const Work<Along::kQueries, kBlockQueries> work(p, args.schedule, blockIdx.x);
+  if (work.rows() <= 0) return;
+  const Sequence& sequence = work.sequence;
+  const int warp_first = warp_index() * kWarpQueries, first_query = work.first + warp_first;
+
+  const QueryTile q_tile{shared_base()};
+  const KeyTile k_tile{q_tile.end()};
+  const ValueTile v_tile{k_tile.end()};
+  const Span seen = sequence.keys_of(work.span());
+  const KeySource keys(p, sequence, work.head / p.problem.group, seen);
+  const ValueSource values(p, sequence, work.head / p.problem.group, seen);
+  const TileWalk walk = TileWalk::over_keys(args.map, sequence.batch, work.head, work.slot, seen.tiles<kBlockKeys>());
+
+  int tile = walk.first();
+  if (walk.has(tile)) {
+    const auto queries = rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, work.head, sequence.q_first);
+    load_tile<kHeadDim, kThreads>(q_tile, queries, work.first, {0, sequence.q_len});
+    keys.load<kThreads>(k_tile, tile * kBlockKeys);
+    commit_copies();
+  }
+
+  const HeadScores head(p, sequence.batch, work.head);
+  const Dropout dropout(p, sequence, work.head);
+  WarpSoftmax<kWarpQueries> softmax(p.problem);
+  Accumulator<kWarpQueries, kValueDepth> output;
+  output.clear();
+
+  // K and V each have one buffer: each loads while the product with the other runs.
+  while (walk.has(tile)) {
+    wait_copies();
+    __syncthreads();
+    values.load<kThreads>(v_tile, tile * kBlockKeys);
+    commit_copies();
+
+    Scores scores = multiply<kWarpQueries, kBlockKeys, kDepth>(left(q_tile, warp_first), right_transposed(k_tile));
+    const ScoreTile<Scores> score_tile(p, sequence, head, first_query, tile * kBlockKeys);
+    score_tile.prepare(scores, walk.is_mixed(tile));
+
+    tile = walk.after(tile);
+    wait_copies();
+    __syncthreads();
+    if (walk.has(tile)) keys.load<kThreads>(k_tile, tile * kBlockKeys);
+    commit_copies();
+
+    softmax.follow_peaks(scores).apply(output);
+    softmax.weigh(scores);
+    score_tile.drop(dropout, scores);
+    multiply_add<kBlockKeys>(output, to_fragments(scores), right(v_tile));
+  }
+
+  softmax.finish(output, p, args.outputs, sequence, work.head, first_query);
+  __syncthreads();
+  const auto out = rows_of<Element>(args.outputs.out, args.outputs.strides, sequence.batch, work.head,
+                                    sequence.q_first + first_query);
+  store_rows(output, Staging{shared_base()}[warp_index()].base, out, sequence.q_len - first_query, kValueDim);
+}
+
+}  // namespace ad

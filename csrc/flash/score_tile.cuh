@@ -1,0 +1,118 @@
+// The options of attention(), applied to a warp's tile of scores. Every tensor-core kernel goes through here.
+#pragma once
+
+#include "primitives/dropout.cuh"
+#include "primitives/fragments.cuh"
+#include "primitives/scores.cuh"
+
+namespace ad {
+
+// With kTransposed, the tile's rows are keys and its columns are queries.
+template <class Scores, bool kTransposed = false>
+class ScoreTile {
+ public:
+  static constexpr int kQueries = kTransposed ? Scores::kColumns : Scores::kRows;
+  static constexpr int kKeys = kTransposed ? Scores::kRows : Scores::kColumns;
+
+  // Both firsts are multiples of 16.
+  DEVICE ScoreTile(const Params& p, const Sequence& sequence, const HeadScores& head, int first_query, int first_key)
+      : problem_(p.problem),
+        sequence_(sequence),
+        head_(head),
+        first_query_(first_query),
+        first_key_(first_key),
+        query_(first_query + (kTransposed ? lane_column() : lane_row())),
+        key_(first_key + (kTransposed ? lane_row() : lane_column())) {}
+
+  // Turns dot products into scores, and hidden ones into -inf. `mixed` says that the mask must be read.
+  DEVICE void prepare(Scores& scores, bool mixed) const {
+    squash_all(scores);
+    finish(scores, mixed);
+  }
+
+  // The two halves of prepare(). Backward needs the values in between for the softcap's derivative.
+  DEVICE void squash_all(Scores& scores) const {
+    if constexpr (kHasSoftcap) {
+      Scores::each([&](int r, int c) { scores.at(r, c) = squash<true>(problem_, scores.at(r, c)); });
+    }
+  }
+
+  DEVICE void finish(Scores& scores, bool mixed) const {
+    if constexpr (kScalesScores) {
+      const float distance = HeadScores::distance(sequence_, query_, key_);
+      Scores::each([&](int r, int c) {
+        const float own_distance = distance + float(query_step(r, c) - key_step(r, c));
+        scores.at(r, c) = head_.score(problem_, scores.at(r, c), bias(r, c), own_distance);
+      });
+    }
+    if (kHasMask && mixed) {
+      Scores::each([&](int r, int c) {
+        if (!head_.mask.at(query_ + query_step(r, c), key_, key_step(r, c))) scores.at(r, c) = -infinity();
+      });
+    }
+    if (!sequence_.sees_all({first_query_, first_query_ + kQueries}, {first_key_, first_key_ + kKeys})) {
+      hide_outside_window(scores);
+    }
+  }
+
+  // Calls visit(r, c, kept) for each of this lane's scores.
+  template <class Visit>
+  DEVICE void with_dropout(const Dropout& dropout, Visit visit) const {
+    Scores::each([&](int r, int c) {
+      if constexpr (!kHasDropout) {
+        visit(r, c, true);
+      } else if (r % 2 == 0 && c % 4 < 2) {
+        const Dropout::Draw draw = dropout.draw(query_ + query_step(r, c), key_ + key_step(r, c));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int far_row = i / 2, far_column = i % 2;
+          visit(r + far_row, c + 2 * far_column,
+                draw.keeps(kTransposed ? far_column : far_row, kTransposed ? far_row : far_column,
+                           problem_.dropout_threshold));
+        }
+      }
+    });
+  }
+
+  DEVICE void drop(const Dropout& dropout, Scores& weights) const {
+    with_dropout(dropout, [&](int r, int c, bool kept) { weights.at(r, c) = kept ? weights.at(r, c) : 0; });
+  }
+
+ private:
+  static DEVICE constexpr int query_step(int r, int c) { return kTransposed ? column_step(c) : row_step(r); }
+  static DEVICE constexpr int key_step(int r, int c) { return kTransposed ? row_step(r) : column_step(c); }
+
+  DEVICE float bias(int r, int c) const {
+    const int query = query_ + query_step(r, c);
+    if constexpr (!kHasBias) {
+      return 0;
+    } else if constexpr (kBiasLayout == kPairedKeys && !kTransposed) {
+      // Neighbouring columns ask for the same pair, and the compiler loads it once.
+      using Pair = Vector<BiasElement, 2>;
+      return to_float(head_.bias.template at<Pair>(query, key_, key_step(r, c & ~1)).at[c % 2]);
+    } else {
+      return to_float(head_.bias.at(query, key_, key_step(r, c)));
+    }
+  }
+
+  DEVICE void hide_outside_window(Scores& scores) const {
+#pragma unroll
+    for (int r = 0; r < Scores::kLaneRows; ++r) {
+      const int row = (kTransposed ? key_ : query_) + row_step(r), column = kTransposed ? query_ : key_;
+      const Span seen = kTransposed ? sequence_.queries_of({row, row + 1}) : sequence_.keys_of({row, row + 1});
+      const int begin = seen.begin - column, end = seen.end - column;
+#pragma unroll
+      for (int c = 0; c < Scores::kLaneColumns; ++c) {
+        if (column_step(c) < begin || column_step(c) >= end) scores.at(r, c) = -infinity();
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const Sequence& sequence_;
+  const HeadScores& head_;
+  const int first_query_, first_key_;
+  const int query_, key_;  // Of this lane's first score.
+};
+
+}  // namespace ad

@@ -1,0 +1,48 @@
+// Instructions that every supported GPU has. Inline PTX lives only in the ptx*.cuh headers.
+#pragma once
+
+#include "primitives/types.cuh"
+
+namespace ad {
+
+// Shared memory is addressed by 32-bit offsets, which take half the registers of pointers.
+DEVICE u32 shared_base() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return u32(__cvta_generic_to_shared(dynamic_shared));
+}
+
+template <class T>
+DEVICE T& shared_at(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// The hardware's tanh is good to 2^-11, which suits half-precision inputs only.
+DEVICE float fast_tanh(float x) {
+#if TARGET_ARCH >= 75
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+#else
+  return tanhf(x);
+#endif
+}
+
+DEVICE float to_float(Half x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+
+DEVICE Half to_half(float x) {
+  Half y;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+  return y;
+}
+
+}  // namespace ad

@@ -1,0 +1,87 @@
+// The running softmax of one row of scores.
+#pragma once
+
+#include "primitives/params.cuh"
+#include "primitives/scores.cuh"
+
+namespace ad {
+
+// What a finished row saves. Backward takes probabilities from the first two, kept apart because one LSE
+// can't hold both when scores are huge, as under a bias of finfo.min.
+struct RowTotals {
+  float reference;  // In stored units.
+  float log2_sum;
+  float lse;
+  float normalizer;  // Turns the sum of weighted values into the output.
+
+  DEVICE void save(const Outputs& outputs, const Problem& s, i64 index) const {
+    if (outputs.lse) outputs.lse[index] = lse;
+    if (outputs.statistics) {
+      outputs.statistics[index] = reference;
+      outputs.statistics[index + s.queries] = log2_sum;
+    }
+  }
+};
+
+// Takes stored scores to base-2 exponents.
+DEVICE float exponent_scale(const Problem& s) { return score_unit(s) * kLog2E; }
+
+DEVICE float probability(const Problem& s, float score, float reference, float log2_sum) {
+  return fast_exp2(fmaf(score - reference, exponent_scale(s), -log2_sum));
+}
+
+// A weight is exp2(score * scale - shift()): one fused multiply-add and one exponential.
+//
+// The reference is a past maximum. It moves only when a score passes it by kHeadroom, so that most tiles
+// rescale nothing. The shift is the rounded product of reference and scale, and its rounding error multiplies
+// all of a row's weights alike. Where that error could be large, the row is `huge`: its shift is 0, and the
+// kernel subtracts pivot() from its scores first.
+struct RowSoftmax {
+  static constexpr float kHeadroom = 8;  // Weights stay under 2^8, which float16 holds with ease.
+  static constexpr float kHuge = 1 << 20;
+
+  float reference = -infinity();
+  float sum = 0;
+
+  DEVICE bool is_huge(float scale) const { return !(fabsf(__fmul_rn(reference, scale)) < kHuge); }
+  DEVICE float shift(float scale) const { return is_huge(scale) ? 0 : __fmul_rn(reference, scale); }
+  DEVICE float pivot(float scale) const { return is_huge(scale) && reference != -infinity() ? reference : 0; }
+
+  // Whether scores up to `peak` need move_to() and pivot().
+  DEVICE bool must_move(float peak, float scale) const {
+    return is_huge(scale) || fmaf(peak, scale, -shift(scale)) > kHeadroom;
+  }
+
+  // Returns the factor by which everything summed so far must shrink. `sum` is already done.
+  DEVICE float move_to(float peak, float scale) {
+    const RowSoftmax old = *this;
+    reference = fmaxf(reference, peak);
+    const float factor = factor_from(old, scale);
+    sum *= factor;
+    return factor;
+  }
+
+  // Converts weights that were taken against `other`, whose reference is not greater.
+  DEVICE float factor_from(const RowSoftmax& other, float scale) const {
+    const float gap = other.reference == -infinity() ? other.reference : other.reference - reference;
+    return fast_exp2(fmaf(gap, scale, rounding(scale) - other.rounding(scale)));
+  }
+
+  // `sum` must by now cover the whole row.
+  DEVICE RowTotals finish(const Problem& s, float sink) const {
+    if (sum == 0) return {0, 0, sink, 0};
+    const float scale = exponent_scale(s);
+    const float log2_sum = log2f(sum) - rounding(scale);
+    const float lse = fmaf(reference, score_unit(s), log2_sum * kLn2);
+    if (sink == -infinity()) return {reference, log2_sum, lse, __fdividef(1, sum)};
+    const float lead = (sink - lse) * kLog2E;
+    const float both = log2f(1 + fast_exp2(-fabsf(lead)));
+    const float growth = fmaxf(lead, 0) + both;
+    return {reference, log2_sum + growth, fmaf(both, kLn2, fmaxf(sink, lse)), __fdividef(fast_exp2(-growth), sum)};
+  }
+
+ private:
+  DEVICE float rounding(float scale) const { return is_huge(scale) ? 0 : fmaf(reference, scale, -shift(scale)); }
+};
+
+}  // namespace ad

@@ -1,0 +1,112 @@
+"""Runs our CUDA kernels on the CPU, so that a machine with no GPU tests their indexing and their options.
+
+The kernels and their host code are the real ones. Only the inline PTX is replaced, by the headers in this folder.
+That says nothing about timing, or about what the hardware does where these headers misread the PTX ISA.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import attn_dispatch
+from attn_dispatch import _registry
+from attn_dispatch._device import absent_gpu
+from attn_dispatch.backends.runtime import kernels
+
+HERE = Path(__file__).parent
+CSRC = HERE.parent.parent / "csrc"
+BUILD = Path(tempfile.gettempdir()) / f"attn-dispatch-emulator-{os.getuid() if hasattr(os, 'getuid') else 0}"
+AVAILABLE = platform.system() == "Linux" and platform.machine() == "x86_64" and shutil.which("g++") is not None
+NEEDS = "the emulator needs g++ 12 or later on x86-64 Linux"
+# Few, so that small calls take the paths of calls that fill a GPU.
+MULTIPROCESSORS = 4
+
+
+@functools.cache
+def _library(variant, arch):
+    entry = f"""
+        #include "machine.h"
+        #include "{variant.source}"
+        extern "C" const char* launch(unsigned blocks, const char* arguments, size_t size) {{
+          return machine::launch(ad::{variant.name}, blocks, arguments, size);
+        }}"""
+    flags = [f"-D{name}={value:d}" for name, value in variant.macros(arch).items()]
+    stand_ins = [path.read_text() for path in sorted(HERE.rglob("*")) if path.suffix in (".h", ".cuh")]
+    digest = hashlib.sha256(repr((flags, stand_ins, kernels.sources(variant.source))).encode()).hexdigest()
+    path = BUILD / f"{variant.name}-{digest[:24]}.so"
+    if not path.exists():
+        BUILD.mkdir(exist_ok=True, mode=0o700)
+        partial = path.with_suffix(f".{os.getpid()}")
+        options = "-std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing -fno-gnu-unique -shared -fPIC -w"
+        command = ["g++", *options.split(), *flags, f"-I{HERE}", f"-I{CSRC}", "-xc++", "-", "-o", partial]
+        result = subprocess.run(command, input=entry, text=True, capture_output=True)
+        assert result.returncode == 0, result.stderr[:4000]
+        partial.replace(path)
+    library = ctypes.PyDLL(str(path))  # It keeps the interpreter's lock, since the machine's state is global.
+    library.launch.restype = ctypes.c_char_p
+    return library
+
+
+class EmulatedKernel:
+    def __init__(self, variant, device):
+        assert variant.shared_bytes <= device.shared_memory
+        self._variant, self._arch = variant, device.arch
+
+    def launch(self, blocks, arguments):
+        failure = _library(self._variant, self._arch).launch(blocks, arguments, ctypes.c_size_t(len(arguments)))
+        assert failure is None, f"{self._variant.name}: {failure.decode()}"
+
+
+class EmulatedBackend(attn_dispatch.Backend):
+    """Presents CPU tensors to one of our CUDA backends as if they were on a GPU."""
+
+    def __init__(self, backend, arch):
+        self.name = emulated_name(backend, arch)
+        self._real = _registry.load(backend)
+        self._gpu = absent_gpu(arch)._replace(multiprocessors=MULTIPROCESSORS)
+
+    def support(self, device):
+        return dataclasses.replace(self._real.support(self._gpu), devices=("cpu",))
+
+    def declines(self, call, tensors):
+        return self._real.declines(dataclasses.replace(call, device=self._gpu), tensors)
+
+    def prepare(self, call, tensors):
+        with mock.patch.object(kernels, "load", lambda _, gpu, variants: [EmulatedKernel(v, gpu) for v in variants]):
+            return self._real.prepare(dataclasses.replace(call, device=self._gpu), tensors)
+
+
+def emulated_name(backend, arch):
+    return f"emulated-{backend}-{arch}"
+
+
+@contextlib.contextmanager
+def emulating(backend, arch):
+    """Register the emulated backend for a while. New tensors start as NaN, to expose what a kernel leaves unwritten."""
+
+    def poisoned(allocate):
+        def allocate_nan(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+        return allocate_nan
+
+    allocators = [(torch, "empty"), (torch, "empty_strided"), (torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided")]
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: [changed() for changed in _registry.on_change])
+        stack.enter_context(mock.patch.dict(_registry._loaders()))
+        for owner, name in allocators:
+            stack.enter_context(mock.patch.object(owner, name, poisoned(getattr(owner, name))))
+        attn_dispatch.register_backend(EmulatedBackend(backend, arch))
+        yield

@@ -1,0 +1,20 @@
+// Stands in for csrc/primitives/ptx.cuh.
+#pragma once
+
+#include "primitives/types.cuh"
+
+namespace ad {
+
+inline u32 shared_base() { return 0; }
+
+template <class T>
+T& shared_at(u32 address) {
+  return *reinterpret_cast<T*>(machine::shared_bytes(address, sizeof(T), alignof(T)));
+}
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float fast_tanh(float x) { return tanhf(x); }
+inline float to_float(Half x) { return machine::bit_cast<_Float16>(x); }
+inline Half to_half(float x) { return machine::bit_cast<Half>(_Float16(x)); }
+
+}  // namespace ad
