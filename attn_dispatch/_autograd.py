@@ -1,5 +1,6 @@
 """The eager autograd function that serves every backend."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from . import _settings
 from ._arguments import Gradients, Options, Tensors
 from ._errors import UnsupportedError
-from ._route import find_route, run_forward
+from ._route import Route, find_route, run_forward
 
 
 class Attention(torch.autograd.Function):
@@ -30,9 +31,19 @@ class Attention(torch.autograd.Function):
         with torch.no_grad(), torch._C._DisableAutocast():
             if _layouts(inputs) != ctx.layouts:
                 # A saved-tensor hook gave them back with other strides than the plan was made for.
-                route = find_route(tensors, ctx.options._replace(backend=route.backend), ctx.settings)
+                route = route_of(tensors, ctx.options, ctx.settings, route.backend)
             grads = route.backward(tensors, out, lse, saved, zeros_if_none(d_out, out), d_lse)
         return None, *input_gradients(grads, out, d_out, d_lse)
+
+
+def route_of(tensors: Tensors, options: Options, settings: int, backend: str) -> Route:
+    """Return a route for the backward pass, to the backend that ran the forward pass."""
+    # Forcing comes second: it would plan again, and it lifts `no_flash_attn` inside other libraries.
+    with contextlib.suppress(UnsupportedError):
+        route = find_route(tensors, options, settings)
+        if route.backend == backend:
+            return route
+    return find_route(tensors, options._replace(backend=backend), settings)
 
 
 def _layouts(tensors: Any) -> list[tuple[int, ...]]:
@@ -47,7 +58,8 @@ def input_gradients(grads: Gradients, *sources: Tensor | None) -> list[Tensor | 
     """Order gradients like the fields of Tensors. Under create_graph, make differentiating them an error."""
     named = {name: grad for name, grad in grads._asdict().items() if grad is not None}
     if torch.is_grad_enabled():
-        named = {name: _NoSecondDerivative.apply(grad.detach(), *sources) for name, grad in named.items()}
+        tie: Any = _NoSecondDerivative.apply
+        named = {name: tie(grad.detach(), *sources) for name, grad in named.items()}
     return [named.get(name) for name in Tensors._fields]
 
 

@@ -33,8 +33,28 @@ _OnError = Annotated[
 _Log = Annotated[
     Literal["off", "info", "debug"], BeforeValidator(word_among("level", ("off", "info", "debug")))
 ]
-_Rules = Annotated[tuple[Rule, ...], BeforeValidator(lambda v: json.loads(v) if isinstance(v, str) else v)]
-_Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
+
+
+def _list_of_rules(value: object) -> object:
+    try:
+        rules = json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"expected JSON, or name a TOML file in {FILE_VARIABLE} ({error})") from None
+    if isinstance(rules, dict):
+        raise ValueError("expected a list of rules, got one rule (in TOML, head each with [[rules]])")
+    return rules
+
+
+def _expanded(path: object) -> object:
+    if not isinstance(path, (str, Path)):
+        return path
+    if not str(path).strip():
+        raise ValueError("expected a path, got an empty string")
+    return Path(os.path.expanduser(os.path.expandvars(path))).absolute()
+
+
+_Rules = Annotated[tuple[Rule, ...], BeforeValidator(_list_of_rules)]
+_Folder = Annotated[Path, BeforeValidator(_expanded)]
 
 
 class Config(BaseSettings):

@@ -10,8 +10,9 @@ from ._call import Kind
 # Errors that no other backend would escape: memory is short, the context is lost, or a capture is void.
 _FATAL = re.compile(
     r"out[ _]of[ _]memory|can't allocate memory|alloc(ation)?_failed|illegal[ _](memory|address|instruction)"
-    r"|misaligned[ _]address|device-side assert|cuda_error_assert|launch[ _](failure|failed|timeout|timed out)"
-    r"|uncorrectable|context[ _]is[ _]destroyed|hardware[ _]stack|invalid[ _](pc|program counter)"
+    r"|misaligned[ _]address|device-side assert|cuda_error_assert"
+    r"|unspecified launch failure|launch timed out|cuda_error_launch_(failed|timeout)"
+    r"|uncorrectable|context[ _]is[ _]destroyed|hardware[ _]stack|invalid[ _](pc\b|program counter)"
     r"|stream[ _]is[ _]capturing|during capture|stream_capture",
     re.IGNORECASE,
 )
@@ -34,6 +35,8 @@ def record(backend: str, kind: Kind | None, error: Exception, *, fall_back: bool
     """Count a failure. If the call goes on to another backend, set this one aside and say so."""
     _stats.counters(backend).failures += 1
     if fall_back:
+        if backend == _registry.LAST_RESORT:
+            raise error  # Setting it aside would leave nothing for later calls, which may well work.
         _set_aside[backend, kind] = summary(error)
         scope = "every call" if kind is None else f"calls like this one ({kind})"
         _log.warn_once(

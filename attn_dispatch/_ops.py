@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from . import _registry, _settings
+from . import _settings, _token
 from ._arguments import Gradients, Options, Tensors
-from ._autograd import input_gradients, zeros_if_none
+from ._autograd import input_gradients, route_of, zeros_if_none
 from ._call import accumulator_dtype, is_inference_only
 from ._errors import UnsupportedError
 from ._layout import dense_strides, empty_dense, to_canonical, with_strides
@@ -30,7 +31,14 @@ _ARGUMENTS = ", ".join(
 _SAVED = "Tensor out, Tensor lse, Tensor saved, Tensor token, Tensor d_out, Tensor? d_lse"
 
 
+def _has_tangent(tensor: Tensor | None) -> bool:
+    return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def call_op(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor]:
+    # An operator without a forward-mode rule drops tangents silently.
+    if forward_ad._current_level >= 0 and any(_has_tangent(tensor) for tensor in tensors):
+        raise UnsupportedError("attention() has no forward-mode derivative")
     left, right = options.window or (None, None)
     out, lse, _, _ = torch.ops.attn_dispatch.forward(
         *tensors,
@@ -62,9 +70,9 @@ def _statistics_shapes(t: Tensors, options: Options) -> tuple[tuple[int, ...], t
     packed = t.cu_seqlens_q is not None
     rows = tuple(to_canonical(t.q, packed, options.layout).shape[:3])
     lse = rows[1:] if packed else rows
-    return lse if options.return_lse or options.needs_grad else (0,), (2, *rows) if options.needs_grad else (
-        0,
-    )
+    if options.needs_grad:
+        return lse, (2, *rows)
+    return lse if options.return_lse else (0,), (0,)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -72,16 +80,16 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     settings = _settings.active_number()
     with torch.no_grad(), torch._C._DisableAutocast():
         route, (out, *statistics) = run_forward(tensors, options, settings)
+    if route.call.needs_lse and statistics[0] is None:
+        raise UnsupportedError(f"backend {route.backend!r} returned no LSE for a call that needs one")
     lse, saved = (
-        given.contiguous()
-        if given is not None and given.shape == shape
-        else out.new_zeros(shape, dtype=accumulator_dtype(out.dtype))
+        out.new_zeros(shape, dtype=accumulator_dtype(out.dtype))
+        if given is None or shape == (0,)
+        else given.contiguous()
         for given, shape in zip(statistics, _statistics_shapes(tensors, options), strict=True)
     )
-    if not options.needs_grad:
-        # A CPU tensor among the results would keep Inductor from using CUDA graphs.
-        return out, lse, saved, out.new_empty(0, dtype=torch.int64)
-    return out, lse, saved, torch.tensor([settings, _registry.names().index(route.backend)], device="cpu")
+    token = _token.issue(out, settings, route.backend) if options.needs_grad else _token.blank(out, 0)
+    return out, lse, saved, token
 
 
 def _forward_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -90,12 +98,7 @@ def _forward_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     lse, saved = (
         q.new_empty(s, dtype=accumulator_dtype(q.dtype)) for s in _statistics_shapes(tensors, options)
     )
-    token = (
-        q.new_empty(2, dtype=torch.int64, device="cpu")
-        if options.needs_grad
-        else q.new_empty(0, dtype=torch.int64)
-    )
-    return empty_dense(q, tensors.v.shape[-1]), lse, saved, token
+    return empty_dense(q, tensors.v.shape[-1]), lse, saved, _token.blank(q, int(options.needs_grad))
 
 
 def _differentiable(t: Tensors, options: Options) -> dict[str, Tensor]:
@@ -121,9 +124,14 @@ def _backward(
     tensors, options = _unpack(arguments)
     if is_inference_only(tensors):
         raise UnsupportedError(INFERENCE_ONLY)
-    settings, backend = token.tolist()
     with torch.no_grad(), torch._C._DisableAutocast(), torch.cuda.device_of(tensors.q):
-        route = find_route(tensors, options._replace(backend=_registry.names()[backend]), settings)
+        decision = _token.read(token)
+        if decision is None:
+            settings = _settings.active_number()
+            route = find_route(tensors, options, settings)
+            _token.verify(token, settings, route.backend)
+        else:
+            route = route_of(tensors, options, *decision)
         grads = route.backward(tensors, out, lse, saved, d_out, d_lse)
         return [
             with_strides(getattr(grads, name), dense_strides(tensor, tensor.shape))

@@ -14,8 +14,6 @@ from ._rules import Rule
 # Backends in the order of preference, each with the rule that placed it.
 Order = tuple[tuple[str, str], ...]
 
-_LAST_RESORT = "math"
-
 
 def table_name(device: Device) -> str:
     """Name the file in configs/ for a device. A GPU takes the newest table that is not newer than it."""
@@ -63,9 +61,9 @@ class Ranking:
                 for name in rule.prefer:
                     placed.setdefault(name, label)
         for name in _registry.names():
-            if name != _LAST_RESORT:
+            if name != _registry.LAST_RESORT:
                 placed.setdefault(name, "default, since no preferred backend can serve the call")
-        placed.setdefault(_LAST_RESORT, "default, as the last resort")
+        placed.setdefault(_registry.LAST_RESORT, "default, as the last resort")
         return tuple(placed.items())
 
 

@@ -69,6 +69,8 @@ class Range(_Table):
     @model_validator(mode="before")
     @classmethod
     def _from_number(cls, data: Any) -> Any:
+        if not isinstance(data, (int, dict, Range)) or isinstance(data, bool):
+            raise ValueError(f"expected a number or a table with min and max, got {data!r}")
         return {"min": data, "max": data} if isinstance(data, int) else data
 
     @model_validator(mode="after")

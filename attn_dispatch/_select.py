@@ -1,6 +1,7 @@
 """Choosing the backend for a call, and explaining the choice."""
 
 import functools
+import re
 from collections.abc import Iterator
 
 from . import _faults, _log, _registry
@@ -94,8 +95,10 @@ class Selection:
 
     def _warn_if_slow(self, chosen: Candidate, refused: list[Candidate]) -> None:
         if chosen.name == "math" and self._call.device.type == "cuda" and chosen.rule.startswith("default"):
+            # Without its numbers, so that a reason that quotes a length does not warn at each one.
+            causes = re.sub(r"\d+", "", _listing(refused))
             _log.warn_once(
-                ("math", self._kind.dtype, *(candidate.reasons for candidate in refused)),
+                ("math", self._kind.dtype, causes),
                 f"no fused backend can serve this call ({self._call}), so the much slower 'math' does. "
                 f"Remove one backend's obstacles to fix that, or pass backend='math'. {_listing(refused)}",
             )

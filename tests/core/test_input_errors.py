@@ -1,0 +1,95 @@
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from attn_dispatch import AttnDispatchError, ConfigError, InputError, UnsupportedError, attention, explain
+
+from ..support.cases import BF16, F16, packed, qkv
+
+DENSE = qkv(2, 4, 6, 10, 8)
+PACKED = packed([2, 4], [3, 7], dim=8)
+LENS = torch.tensor([10, 3])
+TABLE = torch.zeros(2, 1, dtype=torch.int32)
+INT8 = {name: DENSE[name].detach().to(torch.int8) for name in "kv"}
+
+
+def zeros(*shape, dtype=BF16):
+    return torch.zeros(shape, dtype=dtype)
+
+
+# The call, the argument to blame, and words from what came and from what was expected.
+BAD = [
+    (DENSE | {"q": zeros(4, 6, 8)}, "q", "(4, 6, 8)", "rank 4"),
+    (DENSE | {"q": [1.0]}, "q", "list", "a tensor"),
+    (DENSE | {"v": None}, "v", "NoneType", "a tensor"),
+    (DENSE | {"q": zeros(2, 4, 6, 8, dtype=torch.int32)}, "q", "int32", "float16"),
+    (DENSE | {"q": zeros(2, 4, 6, 8).to_sparse()}, "q", "sparse", "dense"),
+    (DENSE | {"k": zeros(2, 4, 10, 8, dtype=F16)}, "k", "torch.float16", "bfloat16"),
+    (DENSE | {"k": DENSE["k"].to("meta")}, "k", "meta", "cpu"),
+    (DENSE | {"k": zeros(2, 4, 10, 16)}, "k", "16", "8"),
+    (DENSE | {"k": zeros(2, 3, 10, 8), "v": zeros(2, 3, 10, 8)}, "k", "3 heads", "divides q's 4"),
+    (DENSE | {"k": zeros(1, 4, 10, 8), "v": zeros(1, 4, 10, 8)}, "k", "batch size 1", "2"),
+    (DENSE | {"v": zeros(2, 4, 9, 8)}, "v", "(2, 4, 9, 8)", "(2, 4, 10, 8)"),
+    (DENSE | {"dropout_p": 1.5}, "dropout_p", "1.5", "0 to 1"),
+    (DENSE | {"dropout_p": float("nan")}, "dropout_p", "nan", "0 to 1"),
+    (DENSE | {"dropout_p": None}, "dropout_p", "None", "0 to 1"),
+    (DENSE | {"scale": float("inf")}, "scale", "inf", "finite"),
+    (DENSE | {"scale": torch.tensor(0.5)}, "scale", "tensor", "number"),
+    (DENSE | {"softcap": -1.0}, "softcap", "-1.0", "at least 0"),
+    (DENSE | {"causal": "bottom_right"}, "causal", "bottom_right", "top_left"),
+    (DENSE | {"causal": "top_left", "q_offset": 2}, "q_offset", "a value", "causal=True"),
+    (DENSE | {"q_offset": 1.5}, "q_offset", "1.5", "an int"),
+    (DENSE | {"layout": "sbhd"}, "layout", "sbhd", "bshd"),
+    (DENSE | {"window": 4}, "window", "4", "(left, right)"),
+    (DENSE | {"window": (-2, 0)}, "window", "-2", "-1"),
+    (DENSE | {"backend": ["math"]}, "backend", "['math']", "name"),
+    (DENSE | {"mask": zeros(1, 1, 6, 10)}, "mask", "bfloat16", "bias="),
+    (DENSE | {"mask": zeros(6, 10, dtype=torch.bool)}, "mask", "(6, 10)", "rank 4"),
+    (DENSE | {"bias": zeros(1, 1, 6, 10, dtype=torch.bool)}, "bias", "bool", "mask="),
+    (DENSE | {"bias": zeros(1, 2, 6, 10)}, "bias", "(1, 2, 6, 10)", "(2, 4, 6, 10)"),
+    (DENSE | {"sinks": zeros(3)}, "sinks", "(3,)", "(4,)"),
+    (DENSE | {"alibi_slopes": zeros(4, 2)}, "alibi_slopes", "(4, 2)", "(2, 4)"),
+    (DENSE | {"kv_lens": [10, 3]}, "kv_lens", "list", "a tensor"),
+    (DENSE | {"kv_lens": LENS.float()}, "kv_lens", "float32", "int32"),
+    (DENSE | {"kv_lens": LENS[:1]}, "kv_lens", "(1,)", "(2,)"),
+    (DENSE | {"block_table": TABLE}, "kv_lens", "None", "block_table"),
+    (DENSE | {"block_table": TABLE[0], "kv_lens": LENS}, "block_table", "(1,)", "pages per row"),
+    (DENSE | INT8, "k_scale", "None", "int8"),
+    (DENSE | INT8 | {"k_scale": zeros(8), "v_scale": zeros(1)}, "k_scale", "(8,)", "(2, 4, 10, 1)"),
+    (DENSE | {"v_scale": zeros(1)}, "v_scale", "a tensor", "None"),
+    (PACKED | {"cu_seqlens_k": None}, "cu_seqlens_k", "None", "cu_seqlens_q"),
+    (PACKED | {"cu_seqlens_k": LENS}, "cu_seqlens_k", "(2,)", "(3,)"),
+    (PACKED | {"q": DENSE["q"]}, "q", "(2, 4, 6, 8)", "rank 3"),
+    (PACKED | {"bias": zeros(1, 1, 1, 1)}, "bias", "a tensor", "packed"),
+    (PACKED | {"max_seqlen_q": torch.tensor(4)}, "max_seqlen_q", "tensor", "Python int"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "name", "got", "expected"), BAD, ids=[f"{c[1]} {c[2]}" for c in BAD])
+def test_error_names_the_argument_what_came_and_what_was_expected(arguments, name, got, expected):
+    attention(**DENSE)  # A good call of the same shapes is cached, and must not let the bad one through.
+    for function in (attention, explain):
+        with pytest.raises(InputError) as caught:
+            function(**arguments)
+        before, _, after = str(caught.value).rpartition(", got ")
+        assert before.startswith(f"{name}: expected")
+        assert expected in before
+        assert got in after
+
+
+def test_errors_are_also_the_built_in_kinds():
+    for error, kind in (
+        (InputError, ValueError),
+        (ConfigError, ValueError),
+        (UnsupportedError, NotImplementedError),
+    ):
+        assert issubclass(error, AttnDispatchError)
+        assert issubclass(error, kind)
+
+
+def test_forward_mode_is_an_error_not_a_zero_tangent():
+    q, k, v = qkv(grad=False).values()
+    with pytest.raises(NotImplementedError, match="forward"):
+        torch.func.jvp(lambda q: attention(q, k, v), (q,), (q,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward"):
+        attention(forward_ad.make_dual(q, q), k, v)
