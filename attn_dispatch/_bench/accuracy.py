@@ -61,6 +61,10 @@ class Sample:
         return judge(taken, arguments | {"mask": mask, "softcap": problem.workload.softcap}, d_out)
 
 
+def complaints(verdicts: dict[str, Verdict]) -> list[str]:
+    return [f"{n} is off by {v.error:.3g}, allowed {v.allowed:.3g}" for n, v in verdicts.items() if not v.ok]
+
+
 def _spread(size: int, count: int) -> list[int]:
     """Return `count` evenly spaced indices, from the last to the first."""
     return [(size - 1) - (size - 1) * i // max(count - 1, 1) for i in range(count)]

@@ -57,6 +57,20 @@ def _bind(
     problem: Problem,
     inputs: Inputs,
 ) -> Forward:
+    arguments = call_arguments(problem, inputs, page_size, kv_dtype)
+
+    def forward() -> Tensor:
+        with attn_dispatch.configure(**settings) if settings else contextlib.nullcontext():
+            out: Tensor = attn_dispatch.attention(**arguments, backend=backend)
+        return out
+
+    return forward
+
+
+def call_arguments(
+    problem: Problem, inputs: Inputs, page_size: int | None = None, kv_dtype: torch.dtype | None = None
+) -> dict[str, Any]:
+    """Return attention()'s arguments, with the keys and values paged or quantized if asked."""
     arguments = inputs._asdict() | problem.options
     if (page_size or kv_dtype) and inputs.q.requires_grad:
         raise Declined("paged and 8-bit caches are for inference only")
@@ -68,13 +82,7 @@ def _bind(
         for name in "kv":
             stored = attn_dispatch.quantize_kv(arguments[name].transpose(1, 2), kv_dtype)
             arguments[name], arguments[f"{name}_scale"] = (x.transpose(1, 2) for x in stored)
-
-    def forward() -> Tensor:
-        with attn_dispatch.configure(**settings) if settings else contextlib.nullcontext():
-            out: Tensor = attn_dispatch.attention(**arguments, backend=backend)
-        return out
-
-    return forward
+    return arguments
 
 
 def _paged(problem: Problem, inputs: Inputs, page_size: int) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def _flex(problem: Problem, inputs: Inputs) -> Forward:
 
 def _compile_flex(problem: Problem) -> Callable[..., Tensor]:
     w, flex = problem.workload, import_module("torch.nn.attention.flex_attention")
-    cap, grouped = w.softcap, w.q[1] != w.kv[0]
+    cap, grouped = w.softcap or 0.0, w.q[1] != w.kv[0]
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return problem.visible(batch, query, key)

@@ -30,11 +30,12 @@ class Inputs(NamedTuple):
 class Problem:
     """Random inputs for a workload, and its masks in each form that a contender may want."""
 
-    def __init__(self, workload: Workload, device: torch.device) -> None:
+    def __init__(self, workload: Workload, device: torch.device, *, values: bool = True) -> None:
+        """Without `values`, there is one set and it is left uninitialised."""
         self.workload, self.device = workload, device
-        self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+        self._generator = torch.Generator(device).manual_seed(0) if values else None
         count = 1
-        if device.type == "cuda":
+        if device.type == "cuda" and values:
             wanted = _CACHES * torch.cuda.get_device_properties(device).L2_cache_size
             count = min(max(-(-wanted // workload.input_bytes), 1), _MOST_SETS)
         self.sets = [self._inputs() for _ in range(count)]
@@ -46,8 +47,8 @@ class Problem:
         self.prepared: dict[str, Any] = {}
 
     def _random(self, *shape: int) -> Tensor:
-        dtype = self.workload.torch_dtype
-        return torch.randn(shape, dtype=dtype, device=self.device, generator=self._generator)
+        tensor = torch.empty(shape, dtype=self.workload.torch_dtype, device=self.device)
+        return tensor.normal_(generator=self._generator) if self._generator else tensor
 
     def _inputs(self) -> Inputs:
         w = self.workload

@@ -8,7 +8,7 @@ import torch
 
 from .._errors import AttnDispatchError
 from .._stats import stats
-from .accuracy import Sample
+from .accuracy import Sample, complaints
 from .contenders import Contender, Declined, make_step
 from .problem import Problem
 from .timing import DEFAULT_BUDGET, Timer, race, timing_stream
@@ -104,9 +104,7 @@ def _check(contender: Contender, problem: Problem, sample: Sample, d_out: torch.
     outputs = make_step(contender, problem, problem.sets[0], d_out)()
     served = [name for name, counters in stats().items() if counters.calls > before[name].calls]
     verdicts = sample.judge(outputs, contender.kv_dtype)
-    wrong = [
-        f"{name} is off by {v.error:.3g}, allowed {v.allowed:.3g}" for name, v in verdicts.items() if not v.ok
-    ]
+    wrong = complaints(verdicts)
     ratios = [v.error / v.allowed for v in verdicts.values() if v.allowed and v.error < torch.inf]
     return Result(
         correct=not wrong,

@@ -13,6 +13,7 @@ from .._errors import InputError
 from .._rules import DtypeName, reject_unknown_keys
 
 DOCUMENTS = 8
+_MOST_FLOPS = 2**60  # Keeps every tensor's size in bytes inside int64.
 _Size = Annotated[int, Field(gt=0, lt=2**31)]
 
 
@@ -46,6 +47,8 @@ class Workload(BaseModel):
     def _consistent(self) -> "Workload":
         if self.q[1] % self.kv[0]:
             raise ValueError(f"kv's {self.kv[0]} heads don't divide q's {self.q[1]}")
+        if self.dense_flops > _MOST_FLOPS:
+            raise ValueError("these sizes are beyond any machine")
         if self.mask == "padding" and not self.lens:
             raise ValueError("the padding mask needs ragged lens")
         if self.mask == "documents" and (self.lens or self.q[2] != self.kv[1]):

@@ -11,8 +11,9 @@ from importlib import import_module
 
 from .. import __version__
 from .._errors import AttnDispatchError
+from .._faults import is_fatal
 
-COMMANDS = ("bench",)
+COMMANDS = ("demo", "info", "explain", "check", "bench")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,7 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         status: int = arguments.run(arguments)
-    except AttnDispatchError as error:
+    except Exception as error:
+        if not isinstance(error, AttnDispatchError) and not is_fatal(error):
+            raise
         print(f"attn-dispatch: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -8,6 +8,8 @@ import torch
 from .._bench.workloads import Workload, make_workload
 from .._errors import InputError, unknown_word
 
+_LARGEST_PAGE = 2**20
+
 
 def words(text: str) -> list[str]:
     """Split a comma-separated list, and drop repeats."""
@@ -28,6 +30,12 @@ def sizes(text: str) -> list[int]:
     return [int(size) for size in text.lower().strip("[]() ").replace("x", " ").replace(",", " ").split()]
 
 
+def page_sizes(given: list[int]) -> list[int]:
+    if not all(0 < size <= _LARGEST_PAGE for size in given):
+        raise InputError(f"--page-size: expected sizes from 1 to {_LARGEST_PAGE}, got {given}")
+    return given
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
 
@@ -44,7 +52,7 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
-def add_shape(parser: argparse.ArgumentParser) -> None:
+def add_shape(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     """Add an option for each field of a workload."""
     group = parser.add_argument_group("one call")
     add = group.add_argument
@@ -61,6 +69,7 @@ def add_shape(parser: argparse.ArgumentParser) -> None:
     add("--lens", choices=["ragged"], help="give each row another number of valid keys")
     add("--mask", choices=["padding", "documents"], help="a boolean mask; padding needs --lens")
     add("--train", action="store_true", default=None, help="with a backward pass")
+    return group
 
 
 def given_shape(arguments: argparse.Namespace) -> Workload | None:

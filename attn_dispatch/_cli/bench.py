@@ -19,7 +19,17 @@ from .._bench.summary import Summary, speedup, summarize
 from .._bench.timing import DEFAULT_BUDGET
 from .._bench.workloads import Workload, load_workloads
 from .._errors import InputError, unknown_word
-from ._options import add_device, add_shape, among, chosen_device, device_name, given_shape, sizes, words
+from ._options import (
+    add_device,
+    add_shape,
+    among,
+    chosen_device,
+    device_name,
+    given_shape,
+    page_sizes,
+    sizes,
+    words,
+)
 from ._output import print_json, print_table, progress_bar
 
 
@@ -101,12 +111,10 @@ def _workloads(arguments: argparse.Namespace, passes: Sequence[str], device: tor
 
 
 def _contenders(arguments: argparse.Namespace, device: torch.device) -> list[Contender]:
-    if not all(0 < size <= 2**20 for size in arguments.page_size):
-        raise InputError(f"--page-size: expected sizes from 1 to {2**20}, got {arguments.page_size}")
     contenders = [
         ours(spec, page_size, kv_dtype)
         for spec in arguments.backends
-        for page_size in (None, *arguments.page_size)
+        for page_size in (None, *page_sizes(arguments.page_size))
         for kv_dtype in (None, *among("cache dtype", arguments.kv_dtype, KV_DTYPES))
     ]
     given = arguments.peers

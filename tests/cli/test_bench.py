@@ -1,0 +1,175 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from attn_dispatch import register_backend
+from attn_dispatch._bench.contenders import Contender, ours
+from attn_dispatch._bench.runner import Result, Row, run_workload
+from attn_dispatch._bench.summary import summarize
+from attn_dispatch._bench.timing import race
+from attn_dispatch._bench.workloads import load_workloads, make_workload
+
+from ..core.plugins import Spy
+from .faulty import Faulty
+
+WORKLOADS = """
+[square]
+window = { q = [2, 4, 128, 64], kv = [2, 128], causal = true, window = 17, train = true }
+sinks = { q = [1, 4, 128, 64], kv = [1, 128], causal = true, softcap = 5.0, sinks = true, train = true }
+padded = { q = [4, 2, 64, 64], kv = [2, 64], lens = "ragged", mask = "padding", train = true }
+documents = { q = [2, 2, 64, 64], kv = [2, 64], mask = "documents" }
+bias = { q = [2, 4, 64, 64], kv = [4, 64], bias = true, dtype = "float32", train = true }
+dropout = { q = [1, 2, 64, 64], kv = [2, 64], dropout = 0.1, train = true }
+
+[decode]
+chunk = { q = [1, 4, 40, 64], kv = [2, 100], dv = 32, causal = true }
+ragged = { q = [5, 8, 3, 64], kv = [2, 100], lens = "ragged", causal = true }
+"""
+QUICK = "bench --budget 0.001"
+
+
+@pytest.fixture
+def workloads(tmp_path):
+    path = tmp_path / "my workloads.toml"
+    path.write_bytes(WORKLOADS.replace("\n", "\r\n").encode("utf-8-sig"))
+    return path
+
+
+def test_ours_and_sdpa_compute_every_kind_of_row(cli, device, workloads):
+    printed = cli(f"{QUICK} --json --peers sdpa --device {device}", workloads)
+    assert printed.status == 0
+    assert len(printed.json["rows"]) == 13
+    for row in printed.json["rows"]:
+        own, peer = row["results"]["auto"], row["results"]["torch-sdpa"]
+        assert own["correct"]
+        assert own["microseconds"] > 0
+        assert peer["note"] == "has no softcap or sinks" if row["workload"] == "sinks" else peer["correct"]
+
+
+def test_paged_and_8_bit_caches_and_settings(cli, workloads):
+    register_backend(spy := Spy())
+    options = (
+        "--backends spy@deterministic=1 --page-size 7 --kv-dtype int8,float8 --groups decode --peers none"
+    )
+    rows = cli(f"{QUICK} --json --device cpu {options}", workloads).json["rows"]
+    assert [result["correct"] for row in rows for result in row["results"].values()] == [True] * 12
+    assert "spy@deterministic=1+page7+int8" in rows[0]["results"]
+    assert any({"paged", "float8", "deterministic"} <= call.features for call in spy.calls)
+
+
+def test_selectors_and_the_table(cli, workloads):
+    printed = cli(f"{QUICK} --device cpu --rows D*,window --passes fwd+bwd", workloads)
+    assert [line.split()[:2] for line in printed.out.splitlines()[2:4]] == [
+        ["window", "fwd+bwd"],
+        ["dropout", "fwd+bwd"],
+    ]
+    assert "geomean" in printed.out
+
+
+@pytest.mark.parametrize("result", ["out", "q", "k", "v", "bias", "sinks"])
+def test_a_wrong_result_fails_and_gets_no_ratio(cli, result):
+    register_backend(Faulty(result))
+    shape = "--q 2,8,100,16 --kv 4,70 --bias --sinks --train --passes fwd+bwd"
+    printed = cli(f"{QUICK} --device cpu --backends math,faulty {shape}")
+    assert printed.status == 1
+    assert "WRONG" in printed.out
+    assert f"{result} is off by" in printed.out
+    assert "geomean" not in printed.out
+
+
+def test_a_failing_peer_is_a_dash_with_a_reason(cli):
+    printed = cli(f"{QUICK} --json --device cpu --q 1,2,16,8 --peers fa3,torch-cudnn,sdpa")
+    results = printed.json["rows"][0]["results"]
+    assert printed.status == 0
+    assert [name for name in results if results[name]["microseconds"]] == ["auto", "torch-sdpa"]
+    assert results["fa3"]["note"]
+
+
+@pytest.mark.gpu
+def test_a_peer_that_voids_a_capture_does_not_harm_the_next(fresh):
+    def synchronising(problem, inputs):
+        return lambda: inputs.q * inputs.q.sum().item()
+
+    workload = make_workload("row", "group", {"q": (1, 2, 64, 64), "kv": (2, 64), "dropout": 0.1})
+    contenders = [Contender("bad", synchronising, is_peer=True), ours("math")]
+    (row,) = run_workload(workload, contenders, torch.device("cuda:0"), budget=0.001)
+    assert row.results["bad"].microseconds is None
+    assert row.results["math"].microseconds > 0
+
+
+def test_large_rows_are_skipped_on_a_cpu(cli):
+    assert {workload.group for workload in load_workloads()} == {"dense", "variants", "decode"}
+    rows = cli("bench --json --device cpu --rows video-32k,llama3-8b-128k").json["rows"]
+    assert ["too large for a CPU" in row["skipped"] for row in rows] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--q 1,32,131072,128 --device cpu", "too large for a CPU"),
+        ("--causal", "needs --q"),
+        ("--q 1,1,4,8 --rows flux", "no file, --groups or --rows"),
+        ("--q 1,1,4,8 --passes fwd+bwd", "train"),
+        ("--rows flx", "'flux'"),
+        ("--groups dens", "'dense'"),
+        ("--peers fa2", "nearest"),
+        ("--backends flsh", "'flash'"),
+        ("--backends flash@sm80", "'sm_80'"),
+        ("--budget nan", "--budget"),
+        ("absent.toml", "absent.toml"),
+    ],
+)
+def test_bad_options(cli, options, words):
+    printed = cli(f"bench {options}")
+    assert (printed.status, printed.out) == (2, "")
+    assert words in printed.err
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "no workloads"),
+        ("row = { q = [1, 1, 4, 8], kv = [1, 4] }", "[group]"),
+        ("[g]\nrow = { q = [1, 1, 4, 8], kv = [1, 4], casual = true }", "row: unknown key 'casual'"),
+        ("[g]\nrow = { q = [1, 1, 4, 8] }", "row: kv"),
+        ("[g]\nrow = { q = [1, 1, 4, 8], kv = [1, 4], mask = 'padding' }", "ragged"),
+    ],
+)
+def test_bad_file(cli, tmp_path, content, words):
+    path = Path(tmp_path, "w.toml")
+    path.write_text(content)
+    printed = cli("bench", path)
+    assert printed.status == 2
+    assert str(path) in printed.err
+    assert words in printed.err
+
+
+def test_summary_uses_the_best_peer_of_each_row():
+    def row(name, *times):
+        results = {key: Result(time, correct=True) for key, time in zip("xab", times, strict=True)}
+        return Row(name, "group", "fwd", results)
+
+    rows = [row("first", 10, 80, 160), row("second", 10, 20, 5), row("third", 10, None, None)]
+    contenders = [Contender(name, None, is_peer=name != "x") for name in "xab"]
+    best, a, _ = summarize(rows, contenders)
+    assert (best.rows, best.geometric_mean, best.worst, best.worst_row) == (
+        2,
+        pytest.approx(2),
+        0.5,
+        "second",
+    )
+    assert (a.against, a.geometric_mean) == ("a", pytest.approx(4))
+
+
+def test_a_clock_that_sags_favours_no_contender():
+    class SaggingTimer:
+        estimate, turns = 0.001, 0
+
+        def start(self, count):
+            SaggingTimer.turns += 1
+            seconds = 1 + SaggingTimer.turns / 100
+            return lambda: [seconds] * count
+
+    medians = race({name: SaggingTimer() for name in "abcd"}).values()
+    assert max(medians) / min(medians) < 1.03  # One after another, they would differ by 15%.
