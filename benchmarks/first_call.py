@@ -1,0 +1,59 @@
+"""Time of a first call: with an empty kernel cache, and in a later process that finds the cache filled.
+
+python benchmarks/first_call.py [--backend NAME] [--arch sm_80]
+
+Each figure comes from a new process, in which torch is imported and CUDA and autograd have started.
+"""
+
+import argparse
+import multiprocessing
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+import attn_dispatch
+
+
+def first_call(training, settings):
+    q, k, v = (
+        torch.randn(1, heads, 2048, 128, device="cuda", dtype=torch.float16, requires_grad=training)
+        for heads in (32, 8, 8)
+    )
+    d_out = torch.randn_like(q)
+    if training:
+        torch.autograd.grad(q * 2, q, d_out)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    attn_dispatch.configure(**settings, on_error="raise")
+    out = attn_dispatch.attention(q, k, v, causal=True)
+    if training:
+        torch.autograd.grad(out, (q, k, v), d_out)
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    return seconds, attn_dispatch.explain(q, k, v, causal=True).backend
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="flash")
+    parser.add_argument("--arch")
+    settings = vars(parser.parse_args())
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA GPU")
+    print("causal, float16, q (1, 32, 2048, 128) on 8 key heads")
+    for name, training in (("forward", False), ("forward+backward", True)):
+        with tempfile.TemporaryDirectory() as folder:
+            for cache in ("empty", "filled"):
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                    job = process.submit(first_call, training, settings | {"cache_dir": folder})
+                    try:
+                        seconds, backend = job.result()
+                    except attn_dispatch.AttnDispatchError as error:
+                        parser.error(str(error))
+                print(f"{backend} {name:17} cache {cache:7}{seconds * 1e3:8.1f} ms", flush=True)
+
+
+if __name__ == "__main__":
+    main()
