@@ -1,0 +1,36 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from attn_dispatch import Config, get_config
+from attn_dispatch._call import FEATURES
+from attn_dispatch._cli import COMMANDS
+
+pytestmark = pytest.mark.usefixtures("fresh")
+
+
+def page(name):
+    return (Path(__file__).parents[2] / "docs" / f"{name}.md").read_text(encoding="utf-8")
+
+
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+def test_the_api_examples_run():
+    _signature, *examples = blocks("api", "python")
+    names = {}
+    exec("\n".join(examples), names)
+    assert names["explanation"].backend == "math"
+
+
+def test_the_example_rule_loads(tmp_path, monkeypatch):
+    (path := tmp_path / "rules.toml").write_text(blocks("settings", "toml")[0])
+    monkeypatch.setenv("ATTN_DISPATCH_CONFIG", str(path))
+    assert get_config().rules[0].name == "decode"
+
+
+def test_every_setting_feature_and_command_is_described():
+    for name, words in (("settings", [*Config.model_fields, *FEATURES]), ("cli", COMMANDS)):
+        assert [word for word in words if f"`{word}`" not in page(name)] == []
