@@ -51,9 +51,9 @@ def create_mask(
     else:
         pattern = _recognize(mask_function)
     if pattern is None or (tracing and "sequence_ids" in pattern):
-        skips = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        kwargs.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False, device=device)
         arguments: Any = (*sizes, q_offset, kv_offset, mask_function, attention_mask)
-        structure = Structure(sizes, mask=hf.sdpa_mask(*arguments, device=device, **skips, **kwargs))
+        structure = Structure(sizes, mask=hf.sdpa_mask(*arguments, **kwargs))
     else:
         fields = _padding(attention_mask, kv_length, kv_offset, tracing)
         if not pattern and not fields and allow_is_bidirectional_skip:

@@ -1,19 +1,22 @@
-"""What the transformers tests share: small random models, batches, and proof that we served the calls."""
+"""What the transformers tests share: small random models, batches and comparisons."""
 
-import contextlib
 import copy
 import functools
+import itertools
 
 import pytest
 import torch
 
 import attn_dispatch
 
+from .checks import relative_error
+
 transformers = pytest.importorskip("transformers", minversion="5")
 attn_dispatch.register_transformers()
 
 VOCABULARY = 96
 WINDOW = 6
+LENGTHS = [9, 1, 10]  # Of packed sequences.
 
 _SIZES = {
     "vocab_size": VOCABULARY,
@@ -89,14 +92,27 @@ def padded_batch(padding, length=20):
     return {"input_ids": torch.randint(1, VOCABULARY, (3, length)), "attention_mask": mask}
 
 
-@contextlib.contextmanager
-def served(backend=None, at_least=1):
-    """Require calls inside the block, all of them on `backend` if one is named."""
-    before = attn_dispatch.stats()
-    yield
-    calls = {name: now.calls - before[name].calls for name, now in attn_dispatch.stats().items()}
-    assert sum(calls.values()) >= at_least, calls
-    assert backend is None or calls[backend] == sum(calls.values()), calls
+def packed_inputs(how, rows=1):
+    tokens = torch.randint(1, VOCABULARY, (rows, sum(LENGTHS)))
+    inputs = {"input_ids": tokens, "position_ids": torch.cat([torch.arange(n) for n in LENGTHS])[None]}
+    if how == "position_ids":
+        return inputs | {"use_cache": False}
+    # With an attention mask, transformers' own mask ignores the packing.
+    bounds = torch.tensor([0, *itertools.accumulate(LENGTHS * rows)], dtype=torch.int32)
+    longest = {"max_length_q": max(LENGTHS), "max_length_k": torch.tensor(max(LENGTHS))}
+    mask = torch.ones_like(tokens)
+    return inputs | longest | {"attention_mask": mask, "cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
+
+
+class OneByOne(torch.nn.Module):
+    """Runs each packed sequence by itself."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, **unused):
+        return {"logits": torch.cat([self.model(part).logits for part in input_ids.split(LENGTHS, 1)], 1)}
 
 
 def logits_and_gradients(model, inputs, keep=None, output="logits"):
@@ -107,10 +123,6 @@ def logits_and_gradients(model, inputs, keep=None, output="logits"):
     parameters = [p for p in model.parameters() if p.requires_grad]
     grads = torch.autograd.grad((result * weights).sum(), parameters, allow_unused=True)
     return result.detach(), torch.cat([grad.flatten().float() for grad in grads if grad is not None])
-
-
-def relative_error(actual, expected):
-    return float((actual - expected).norm() / expected.norm())
 
 
 def assert_agree(actual, expected):

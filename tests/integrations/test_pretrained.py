@@ -7,13 +7,12 @@ import torch
 
 import attn_dispatch
 
+from .checks import relative_error, served
 from .models import (
     assert_agree,
     downloaded,
     greedy,
     logits_and_gradients,
-    relative_error,
-    served,
     transformers,
 )
 
@@ -133,9 +132,8 @@ def test_minilm_embeds_through_flash():
     eager = embed()
     model.float()
     exact = embed()
-    print(
-        f"error against float32: flash {relative_error(ours, exact):.2e}, eager {relative_error(eager, exact):.2e}"
-    )
-    assert relative_error(ours, exact) < 2 * relative_error(eager, exact)
+    errors = relative_error(ours, exact), relative_error(eager, exact)
+    print(f"error against float32: flash {errors[0]:.2e}, eager {errors[1]:.2e}")
+    assert errors[0] < 2 * errors[1]
     assert (ours * eager).sum(1).min() > 0.9999
     assert (ours[1:] @ ours[0]).argmax() == 0  # The paraphrase is the first sentence's nearest.

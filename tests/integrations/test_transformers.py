@@ -1,6 +1,5 @@
 """Small random models against eager attention, on the CPU."""
 
-import itertools
 import subprocess
 import sys
 
@@ -10,21 +9,22 @@ from torch.testing import assert_close
 
 from attn_dispatch import InputError, UnsupportedError
 
+from .checks import served
 from .models import (
     FAMILIES,
     VOCABULARY,
     WINDOW,
+    OneByOne,
     assert_agree,
     greedy,
     logits_and_gradients,
+    packed_inputs,
     padded_batch,
     random_pair,
-    served,
     transformers,
 )
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
-LENGTHS = [9, 1, 10]
 
 
 @pytest.fixture(params=["key mask", "bounds"])
@@ -87,29 +87,6 @@ def test_prefill_in_chunks(cache):
     ours, eager = random_pair("gemma2")
     batch = padded_batch("left")
     assert greedy(ours, batch, prefill_chunk_size=7, cache_implementation=cache) == greedy(eager, batch)
-
-
-def packed_inputs(how, rows=1):
-    tokens = torch.randint(1, VOCABULARY, (rows, sum(LENGTHS)))
-    inputs = {"input_ids": tokens, "position_ids": torch.cat([torch.arange(n) for n in LENGTHS])[None]}
-    if how == "position_ids":
-        return inputs | {"use_cache": False}
-    # With an attention mask, transformers' own mask ignores the packing.
-    bounds = torch.tensor([0, *itertools.accumulate(LENGTHS * rows)], dtype=torch.int32)
-    longest = {"max_length_q": max(LENGTHS), "max_length_k": torch.tensor(max(LENGTHS))}
-    mask = torch.ones_like(tokens)
-    return inputs | longest | {"attention_mask": mask, "cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
-
-
-class OneByOne(torch.nn.Module):
-    """Runs each packed sequence by itself."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids, **unused):
-        return {"logits": torch.cat([self.model(part).logits for part in input_ids.split(LENGTHS, 1)], 1)}
 
 
 @each_family

@@ -1,0 +1,134 @@
+"""flash-attn 2's training functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _settings
+from .._api import attention
+from .._errors import UnsupportedError
+from .._validate import reject
+
+_Results = Tensor | tuple[Tensor, Tensor, Tensor]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Results:
+    """Attention on (batch, length, heads, dim) tensors, with the last query aligned to the last key.
+
+    With `return_attn_probs`, return the output, the LSE (batch, heads, length) and an empty tensor.
+    """
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> _Results:
+    """flash_attn_func on one (batch, length, 3, heads, dim) tensor."""
+    if not isinstance(qkv, Tensor) or qkv.dim() != 5 or qkv.shape[2] != 3:
+        reject("qkv", described(qkv), "shape (batch, length, 3, heads, dim)")
+    q, k, v = qkv.unbind(2)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> _Results:
+    """Attention on packed (tokens, heads, dim) tensors; with `block_table`, k and v are pages.
+
+    With `return_attn_probs`, return the output, the LSE (heads, tokens) and an empty tensor.
+    """
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    for side, bounds, longest in (("q", cu_seqlens_q, max_seqlen_q), ("k", cu_seqlens_k, max_seqlen_k)):
+        if not isinstance(bounds, Tensor) or bounds.dim() != 1:
+            reject(f"cu_seqlens_{side}", described(bounds), "shape (sequences + 1,)")
+        options[f"cu_seqlens_{side}"] = bounds
+        # The maxima are optional here, and reading one from a tensor would wait for the device.
+        options[f"max_seqlen_{side}"] = None if isinstance(longest, Tensor) else longest
+    if block_table is not None:
+        options.update(block_table=block_table, kv_lens=cu_seqlens_k.diff(), cu_seqlens_k=None)
+    return _attend(q, k, v, dropout_p, deterministic, return_attn_probs, options)
+
+
+def described(argument: object) -> str:
+    return f"shape {tuple(argument.shape)}" if isinstance(argument, Tensor) else type(argument).__name__
+
+
+def score_options(
+    scale: float | None, causal: bool, window: Sequence[int], softcap: float, alibi_slopes: Tensor | None
+) -> dict[str, Any]:
+    return {
+        "scale": scale,
+        "causal": causal,
+        "window": window,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "layout": "bshd",
+    }
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    deterministic: bool,
+    probs: bool,
+    options: dict[str, Any],
+) -> _Results:
+    if probs and dropout_p:
+        raise UnsupportedError("return_attn_probs with dropout: the probabilities are never stored")
+    run: Any = attention
+    if deterministic:
+        # Settings can't change inside a compiled graph, so this one call runs outside it.
+        run = (
+            torch.compiler.disable(_deterministically)
+            if torch.compiler.is_compiling()
+            else _deterministically
+        )
+    results = run(q, k, v, dropout_p=dropout_p, return_lse=probs, **options)
+    return (results[0], results[1], q.new_empty(0)) if probs else results
+
+
+def _deterministically(*tensors: Tensor, **options: Any) -> Any:
+    # The backward pass follows the forward's plan. The lock keeps another thread's change from being undone.
+    with _settings._lock, _settings.configure(deterministic=True):
+        return attention(*tensors, **options)

@@ -1,0 +1,76 @@
+"""xformers' memory_efficient_attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._api import attention
+from .._validate import reject
+from ._flash_attn import described
+from ._masks import Bias, Blocks
+
+
+def memory_efficient_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Tensor | Bias | None = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: object = None,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Attention on (B, M, K), (B, M, H, K) or grouped (B, M, G, H, K) tensors, with dropout `p`.
+
+    `attn_bias` is a tensor to add to the scores, or one of this module's masks. `op` is ignored: it only
+    picks among xformers' kernels.
+    """
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, Tensor) or tensor.dim() not in (3, 4, 5) or tensor.dim() != query.dim():
+            reject(name, described(tensor), "rank 3, 4 or 5, the same for query, key and value")
+    options: dict[str, Any]
+    if isinstance(attn_bias, Bias):
+        options = attn_bias._options(query.device)
+    elif attn_bias is None or isinstance(attn_bias, Tensor):
+        options = {"bias": attn_bias}
+    else:
+        kind = f"{type(attn_bias).__module__}.{type(attn_bias).__name__}"
+        reject("attn_bias", kind, "a tensor, or a mask imported from attn_dispatch.compat")
+    if options.get("bias") is not None:
+        options["bias"] = _by_head(options["bias"], query)
+
+    q, k, v = _with_one_head_axis(query, key, value)
+    if isinstance(attn_bias, Blocks):
+        if q.shape[0] != 1 or k.shape[0] != 1 or v.shape[0] != 1:
+            reject("query, key, value", described(query), f"a batch of 1 with {type(attn_bias).__name__}")
+        attn_bias._check(q.shape[1], k.shape[1])
+        q, k, v = q.squeeze(0), k.squeeze(0), v.squeeze(0)
+    out: Tensor = attention(q, k, v, scale=scale, dropout_p=p, layout="bshd", **options)
+    return out.contiguous().view(*query.shape[:-1], value.shape[-1]).to(output_dtype or out.dtype)
+
+
+def _with_one_head_axis(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    if q.dim() == 3:
+        return q[:, :, None], k[:, :, None], v[:, :, None]
+    # xformers spells grouped heads by expanding K and V. Undo that, unless each copy needs a gradient.
+    if all(t.stride(-2) == 0 and not (t.requires_grad and torch.is_grad_enabled()) for t in (k, v)):
+        k, v = k[..., :1, :], v[..., :1, :]
+    if q.dim() == 4:
+        return q, k, v
+    if k.shape[2] != q.shape[2] or k.shape[3] not in (1, q.shape[3]):
+        reject("key", described(k), f"query's groups and heads, {tuple(q.shape[2:4])}")
+    return q.flatten(2, 3), k.flatten(2, 3), v.flatten(2, 3)
+
+
+def _by_head(bias: Tensor, query: Tensor) -> Tensor:
+    if bias.dim() != query.dim():
+        reject("attn_bias", described(bias), f"rank {query.dim()} like query, with the lengths last")
+    if bias.dim() == 3:
+        return bias[:, None]
+    if bias.dim() == 4:
+        return bias
+    if bias.shape[1:3] != (1, 1):
+        bias = bias.expand(-1, *query.shape[2:4], -1, -1)
+    return bias.flatten(1, 2)

@@ -1,0 +1,143 @@
+"""The entry point: check the call, have the ranks agree on it, and hand it to a strategy."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch._compile import _disable_dynamo
+
+from .._api import _autocast, attention
+from .._arguments import Options, Tensors
+from .._errors import AttnDispatchError, ConfigError, InputError, UnsupportedError, unknown_word
+from .._validate import reject, validate
+from ._ring import Ring
+from ._shards import Shards
+from ._ulysses import ulysses_attention
+
+_DEFAULTS: dict[str, Any] = {
+    "causal": False,
+    "scale": None,
+    "window": None,
+    "softcap": None,
+    "alibi_slopes": None,
+    "sinks": None,
+    "layout": "bhsd",
+    "backend": None,
+}
+_ERRORS = {error.__name__: error for error in (InputError, ConfigError, UnsupportedError)}
+
+
+@_disable_dynamo  # Unlike torch.compiler.disable, it does not import the compiler along with us.
+def context_parallel_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    strategy: Literal["auto", "ulysses", "ring"] = "auto",
+    sharding: Literal["contiguous", "zigzag"] = "contiguous",
+    **options: Any,
+) -> Tensor:
+    """Return this rank's slice of attention() over the whole sequence. Every rank of the group must call it.
+
+    Args:
+        q, k, v: This rank's slices along the length axis, of the same shape on every rank.
+        group: The ranks that share the sequence; all of them by default.
+        strategy: "ulysses" trades length for heads with all-to-alls, and needs the group's size to divide
+            the heads. "ring" passes K and V round the ranks. "auto" takes the first where it applies.
+        sharding: With N ranks, rank r holds chunk r of N, or for "zigzag" chunks r and 2N - 1 - r of 2N.
+        options: causal, scale, window, softcap, alibi_slopes, sinks, layout and backend, as in attention().
+            Positions are those in the whole sequence.
+
+    Raises:
+        InputError: On every rank, if any rank's arguments are malformed or the ranks disagree.
+    """
+    if not dist.is_available() or not dist.is_initialized():
+        raise InputError("context_parallel_attention() needs torch.distributed.init_process_group() first")
+    if dist.get_rank(group) < 0:
+        raise InputError("group: this rank is not one of its members")
+    world: Any = dist.group.WORLD if group is None else group
+    shards = Shards(world, dist.get_rank(group), dist.get_world_size(group), sharding == "zigzag")
+    try:
+        run, facts = _prepare(_autocast(q), _autocast(k), _autocast(v), shards, strategy, sharding, options)
+    except Exception as error:
+        # The other ranks are about to wait for this one.
+        _exchange(shards, (type(error).__name__, str(error)))
+        raise
+    _require_agreement(_exchange(shards, facts))
+    return run()
+
+
+def _prepare(
+    q: Tensor, k: Tensor, v: Tensor, shards: Shards, strategy: str, sharding: str, options: dict[str, Any]
+) -> tuple[Callable[[], Tensor], dict[str, object]]:
+    """Do all that can fail on one rank alone. Return the work, and what must be the same on every rank."""
+    for what, word, valid in (
+        ("strategy", strategy, ("auto", "ulysses", "ring")),
+        ("sharding", sharding, ("contiguous", "zigzag")),
+        *(("option", name, tuple(_DEFAULTS)) for name in options),
+    ):
+        if word not in valid:
+            raise InputError(f"context_parallel_attention(): {unknown_word(what, word, valid)}")
+    options = _DEFAULTS | options
+    if isinstance(options["window"], list):
+        options["window"] = tuple(options["window"])
+    tensors = Tensors(q, k, v, alibi_slopes=options["alibi_slopes"], sinks=options["sinks"])
+    absent: dict[str, Any] = dict.fromkeys(["q_offset", "max_seqlen_q", "max_seqlen_k"])
+    flags: dict[str, Any] = dict.fromkeys(["return_lse", "needs_grad", "needs_bias_grad"], False)
+    plain = {name: value for name, value in options.items() if name in Options._fields}
+    scalars = Options(**plain, **absent, **flags, dropout_p=0.0)
+    validate(tensors, scalars)
+
+    swapped = options["layout"] == "bshd"
+    heads = q.shape[2 if swapped else 1]
+    if strategy == "auto":
+        strategy = "ring" if heads % shards.size else "ulysses"
+    if strategy == "ulysses" and heads % shards.size:
+        reject(
+            "q", f"{heads} heads", f"a multiple of the {shards.size} ranks for 'ulysses' ('ring' takes any)"
+        )
+    for name, tensor in (("q", q), ("k", k)):
+        length = tensor.shape[1 if swapped else 2]
+        if shards.zigzag and length % 2:
+            reject(name, f"length {length}", "an even length, two chunks, with sharding='zigzag'")
+
+    facts: dict[str, object] = {"strategy": strategy, "sharding": sharding, **plain}
+    for name in ("q", "k", "v", "alibi_slopes", "sinks"):
+        t = getattr(tensors, name)
+        facts[name] = None if t is None else f"{tuple(t.shape)} {t.dtype} on {t.device.type}"
+        facts[f"whether {name} needs a gradient"] = (
+            t is not None and t.requires_grad and torch.is_grad_enabled()
+        )
+    if shards.size == 1 or q.numel() == 0 or k.numel() == 0:
+        return functools.partial(attention, q, k, v, **options), facts
+
+    if swapped:
+        tensors = tensors._replace(q=q.transpose(1, 2), k=k.transpose(1, 2), v=v.transpose(1, 2))
+    scalars = scalars._replace(layout="bhsd")
+    if strategy == "ring":
+        run = functools.partial(Ring(tensors, scalars, shards), tensors)
+    else:
+        run = functools.partial(ulysses_attention, tensors, scalars, shards)
+    return (lambda: run().transpose(1, 2)) if swapped else run, facts
+
+
+def _exchange(shards: Shards, report: object) -> list[Any]:
+    reports: list[Any] = [None] * shards.size
+    dist.all_gather_object(reports, report, shards.group)
+    return reports
+
+
+def _require_agreement(reports: list[Any]) -> None:
+    for rank, report in enumerate(reports):
+        if isinstance(report, tuple):
+            raise _ERRORS.get(report[0], AttnDispatchError)(f"on rank {rank}: {report[1]}")
+    for rank, report in enumerate(reports):
+        for name, first in reports[0].items():
+            if report[name] != first:
+                raise InputError(
+                    f"the ranks disagree on {name}: {first} on rank 0, {report[name]} on rank {rank}"
+                )

@@ -1,0 +1,199 @@
+"""Ring attention: queries stay put while K and V travel round the ranks, in both passes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from .. import _settings
+from .._arguments import Gradients, Options, Tensors
+from .._autograd import input_gradients
+from .._call import accumulator_dtype
+from .._layout import empty_dense
+from .._route import find_route, run_forward
+from ._shards import Shards
+
+# A backward pass needs each row's sum(d_out * out). These backends take it from the `out` that they are
+# given, so the whole sequence's output yields a block's share of the gradients. Any other backend has the
+# block's output computed again, and gets the difference as a gradient of the LSE.
+_READ_THE_OUTPUT = frozenset({"flash", "cudnn", "xformers", "sdpa"})
+
+
+class _Block(NamedTuple):
+    """Some local queries against some of the keys that are passing through."""
+
+    queries: slice
+    keys: slice
+    options: Options
+
+
+class Ring:
+    """One rank's share of a call. Its blocks are planned first, so that a refusal precedes any transfer."""
+
+    def __init__(self, t: Tensors, options: Options, shards: Shards) -> None:
+        self.shards = shards
+        self.settings = _settings.active_number()
+        self.slopes = None if t.alibi_slopes is None else t.alibi_slopes.detach()
+        inputs = t.q, t.k, t.v, t.sinks
+        training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+        # Training yields the LSE anyway, and asking for it would rule out backends with no gradient for it.
+        options = options._replace(needs_grad=training, return_lse=not training)
+        k, v = _travelling(t.k), _travelling(t.v)
+        self.steps = [
+            [self._planned(block, t.q, k, v) for block in _blocks(t, options, shards, step)]
+            for step in range(shards.size)
+        ]
+
+    def __call__(self, t: Tensors) -> Tensor:
+        with torch._C._DisableAutocast():
+            return _ring_attention(self, t.q, t.k, t.v, t.sinks)
+
+    def tensors(self, block: _Block, q: Tensor, k: Tensor, v: Tensor) -> Tensors:
+        return Tensors(
+            q[:, :, block.queries], k[:, :, block.keys], v[:, :, block.keys], alibi_slopes=self.slopes
+        )
+
+    def _planned(self, block: _Block, q: Tensor, k: Tensor, v: Tensor) -> _Block:
+        tensors, options = self.tensors(block, q, k, v), block.options
+        with torch.no_grad(), torch._C._DisableAutocast(), torch.cuda.device_of(q):
+            if find_route(tensors, options, self.settings).backend not in _READ_THE_OUTPUT:
+                options = options._replace(return_lse=True)
+                find_route(tensors, options, self.settings)
+        return block._replace(options=options)
+
+    def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[_Block], Tensor, Tensor]]:
+        """Yield each step's blocks, K and V. The next K and V are in flight while the caller computes."""
+        k, v = _travelling(k), _travelling(v)
+        for blocks in self.steps[:-1]:
+            arrival = pass_on((k, v), self.shards, tag=0)
+            yield blocks, k, v
+            k, v = arrival()
+        yield self.steps[-1], k, v
+
+
+def _travelling(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous()
+
+
+def _blocks(t: Tensors, options: Options, shards: Shards, step: int) -> Iterator[_Block]:
+    """Yield the blocks of a step, cut down so that every query sees a key and every key is seen."""
+    q_len, kv_len = t.q.shape[2], t.k.shape[2]
+    left, right = (None if side is None or side < 0 else side for side in options.window or (None, None))
+    right = 0 if options.causal else right
+    if left is None and right is None and t.alibi_slopes is None:
+        yield _Block(slice(None), slice(None), options)
+        return
+    alignment = 0 if options.causal == "top_left" else (kv_len - q_len) * shards.size
+    for q_start, q_position, queries in shards.spans(shards.rank, q_len):
+        for k_start, k_position, keys in shards.spans((shards.rank - step) % shards.size, kv_len):
+            offset = q_position + alignment - k_position
+            first = 0 if right is None else max(-offset - right, 0)
+            end = queries if left is None else min(keys + left - offset, queries)
+            if first >= end:
+                continue
+            first_key = 0 if left is None else max(first + offset - left, 0)
+            end_key = keys if right is None else min(end + offset + right, keys)
+            yield _Block(
+                slice(q_start + first, q_start + end),
+                slice(k_start + first_key, k_start + end_key),
+                options._replace(causal=bool(options.causal), q_offset=offset + first - first_key),
+            )
+
+
+def pass_on(tensors: Sequence[Tensor], shards: Shards, tag: int) -> Callable[[], list[Tensor]]:
+    """Start sending to the next rank and receiving from the one before. The result waits for what arrives."""
+    after, before = (dist.get_global_rank(shards.group, (shards.rank + i) % shards.size) for i in (1, -1))
+    received = [torch.empty_like(tensor) for tensor in tensors]
+    transfers = [
+        dist.P2POp(operation, tensor, peer, shards.group, tag + index)
+        for operation, peer, buffers in ((dist.isend, after, tensors), (dist.irecv, before, received))
+        for index, tensor in enumerate(buffers)
+    ]
+    requests = dist.batch_isend_irecv(transfers)
+
+    def arrival() -> list[Tensor]:
+        for request in requests:
+            request.wait()
+        transfers.clear()  # It kept what was being sent alive until now.
+        return received
+
+    return arrival
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        wide = accumulator_dtype(q.dtype)
+        total = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=wide)
+        lse = q.new_full(q.shape[:3], -torch.inf, dtype=wide)
+        if sinks is not None:
+            lse.copy_(sinks[:, None])
+        ctx.ring, ctx.records = ring, []
+        for blocks, keys, values in ring.circulate(k, v):
+            for block in blocks:
+                tensors = ring.tensors(block, q, keys, values)
+                route, (part, part_lse, saved) = run_forward(tensors, block.options, ring.settings)
+                assert part_lse is not None
+                ctx.records.append((route.backend, part_lse, saved))
+                so_far = lse[:, :, block.queries]
+                so_far.copy_(torch.logaddexp(so_far, part_lse))
+                total[:, :, block.queries].lerp_(part.to(wide), (part_lse - so_far).exp()[..., None])
+        out = empty_dense(q, v.shape[3]).copy_(total)
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        with torch.no_grad(), torch._C._DisableAutocast():
+            grads = _backward(ctx.ring, iter(ctx.records), q, k, v, out, lse, d_out)
+            if sinks is not None:
+                shares = (sinks[:, None] - lse).exp().nan_to_num(0.0)
+                d_sinks = -(shares * (d_out.to(lse.dtype) * out).sum(-1)).sum((0, 2))
+                grads = grads._replace(sinks=d_sinks.to(sinks.dtype))
+        named = Tensors(*input_gradients(grads, out, d_out))  # type: ignore[arg-type]
+        return None, named.q, named.k, named.v, named.sinks
+
+
+_ring_attention: Callable[..., Tensor] = _RingAttention.apply
+
+
+def _backward(
+    ring: Ring,
+    records: Iterator[Any],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
+) -> Gradients:
+    """The gradients of K and V follow them round one step behind, and so end at their owner."""
+
+    def zeros(like: Tensor) -> Tensor:
+        return like.new_zeros(like.shape, dtype=lse.dtype)
+
+    d_q, arrival = zeros(q), None
+    for blocks, keys, values in ring.circulate(k, v):
+        shares = []
+        for block in blocks:
+            backend, part_lse, saved = next(records)
+            tensors, rows = ring.tensors(block, q, keys, values), block.queries
+            route = find_route(tensors, block.options._replace(backend=backend), ring.settings)
+            d_part = (d_out[:, :, rows] * (part_lse - lse[:, :, rows]).exp()[..., None]).to(q.dtype)
+            part, d_lse = route.call.new_output().copy_(out[:, :, rows]), None
+            if backend not in _READ_THE_OUTPUT:
+                route, (part, part_lse, saved) = run_forward(tensors, block.options, ring.settings)
+                d_lse = (d_part * (part.to(lse.dtype) - out[:, :, rows])).sum(-1)
+            grads = route.backward(tensors, part, part_lse, saved, d_part, d_lse)
+            d_q[:, :, rows] += grads.q
+            shares.append((block.keys, grads.k, grads.v))
+        d_k, d_v = (zeros(k), zeros(v)) if arrival is None else arrival()
+        for columns, k_share, v_share in shares:
+            d_k[:, :, columns] += k_share
+            d_v[:, :, columns] += v_share
+        arrival = pass_on((d_k, d_v), ring.shards, tag=2)
+    assert arrival is not None
+    return Gradients(*(grad.to(q.dtype) for grad in (d_q, *arrival())))
