@@ -12,7 +12,7 @@ from ._errors import ConfigError, unknown_word
 
 ENTRY_POINT_GROUP = "attn_dispatch.backends"
 LAST_RESORT = "math"
-BUILT_IN = ("flash", "cudnn", "xformers", "sdpa", "math")
+BUILT_IN = ("flash", "cudnn", "xformers", "fp32", "sdpa", "math")
 
 _lock = threading.RLock()
 _loaded: dict[str, Backend] = {}

@@ -144,6 +144,10 @@ TARGETS = [
     Target("math-cuda", "math", "cuda"),
     Target("sdpa-cuda", "sdpa", "cuda", exact_statistics=False),
     Target("flash-cuda", "flash", "cuda"),
+    Target("fp32-cuda", "fp32", "cuda"),
+    Target("fp32-sm61-cuda", "fp32", "cuda", {"arch": "sm_61"}),
+    Target("fp32-sm60-cuda", "fp32", "cuda", {"arch": "sm_60"}),
+    emulated("fp32", 61),
     Target("cudnn-cuda", "cudnn", "cuda", exact_statistics=False),
     Target("xformers-cuda", "xformers", "cuda", exact_statistics=False),
 ]
