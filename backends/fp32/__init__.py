@@ -1,0 +1,43 @@
+"""`fp32`: our own kernels for GPUs whose half-precision arithmetic is slow or has no tensor cores."""
+
+import torch
+
+from attn_dispatch._arguments import Tensors
+from attn_dispatch._backend import Backend, Plan, Support
+from attn_dispatch._call import FEATURES, Call
+from attn_dispatch._device import Device
+
+from ..runtime import kernels, params
+from ..runtime.passes import KernelPlan
+from .backward import Backward
+from .forward import Forward
+
+_SUPPORT = Support(
+    devices=("cuda",),
+    min_arch=60,
+    dtypes=(torch.float16, torch.bfloat16, torch.float32),
+    max_head_dim=512,
+    features=frozenset(FEATURES),
+    backward=True,
+    alignment=16,
+)
+
+
+class Fp32Backend(Backend):
+    name = "fp32"
+
+    def support(self, device: Device) -> Support:
+        return _SUPPORT
+
+    def unavailable(self, device: Device) -> str | None:
+        return kernels.unavailable(device)
+
+    def declines(self, call: Call, tensors: Tensors) -> list[str]:
+        return params.size_refusals(call, tensors)
+
+    def prepare(self, call: Call, tensors: Tensors) -> Plan:
+        backward = Backward(call, tensors) if call.training else None
+        return KernelPlan(self.name, call, tensors, Forward(call, tensors), backward)
+
+
+BACKEND = Fp32Backend()

@@ -1,0 +1,85 @@
+// The backward pass in float32 registers. A block owns a tile of keys, keeps their dK and dV in registers, and
+// walks over the queries. Its share of dQ goes out through atomic adds, unless the pass is deterministic; then
+// backward_queries.cu computes dQ.
+#include "fp32/backward.cuh"
+
+namespace ad {
+
+constexpr bool kSumsQueries = SUMS_QUERIES;
+
+using Step = ScoreGradient<true>;
+using Scores = Step::Scores;
+using KeySums = RegisterTile<Scores::kRows, kDepth>;
+using ValueSums = RegisterTile<Scores::kRows, kValueDepth>;
+
+// Adds dS^T * K to the sums of a tile of queries, a panel of columns at a time. dS is still in shared memory,
+// keys by queries, so here a lane takes four adjacent queries.
+//
+// Within each 32 columns, column 4i + j is summed at 8j + i: a warp's atomic adds then fill whole sectors.
+DEVICE void add_to_query_sums(float* sums, int queries, const KeySource& keys, int first_key) {
+  constexpr int kDown = kBlockQueries / 16, kAcross = kWarps / kDown;
+  using Part = RegisterTile<16, kDepth <= 32 * kAcross ? 32 : 64>;
+  using Weights = SharedWeights<Scores>;
+  constexpr int kPanel = kAcross * Part::kColumns;
+  using Stream = RowStream<kPanel, Weights::kBytes, KeySource>;
+  const int warp = threadIdx.x / kWarpSize;
+  const int query = warp % kDown * 16 + 4 * lane_row(), warp_column = warp / kDown * Part::kColumns;
+
+#pragma unroll 1
+  for (int panel = 0; panel < kDepth; panel += kPanel) {
+    Stream stream(keys, first_key, panel);
+    Part part;
+    __syncthreads();
+    for_each_slab<kBlockKeys / Stream::kDepth>(stream, [&](int step, int buffer) {
+      const Weights::Slabs left{Weights::slabs().address(step * Stream::kDepth, query)};
+      const Stream::Slab right{stream.slab(buffer).address(0, warp_column + lane_column())};
+#pragma unroll
+      for (int key = 0; key < Stream::kDepth; ++key) {
+        const Quad a = shared_at<Quad>(left.address(key, 0));
+        add_outer_product(part, [&](int r) { return a.at[r]; }, right.address(key, 0));
+      }
+    });
+    float* own = sums + query * kDepth + panel + warp_column + lane_column() / 4;
+    Part::each([&](int r, int c) {
+      if (query + r < queries && (kDepth % kPanel == 0 || panel + warp_column + c / 4 * 32 < kDepth)) {
+        atomic_accumulate(own + r * kDepth + c / 4 * 32 + c % 4 * 8, part.at[r][c]);
+      }
+    });
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) fp32_backward(const BackwardArguments args) {
+  const Params& p = args.params;
+  const Gradients& g = args.gradients;
+  const Work<Along::kKeys, kBlockKeys> work(p, args.schedule, blockIdx.x);
+  if (work.rows() <= 0) return;
+  const Sequence& sequence = work.sequence;
+  const Span tiles = sequence.queries_of(work.span()).tiles<kBlockQueries>();
+
+  KeySums d_k;
+  ValueSums d_v;
+  // The schedule's heads are those of dK, which has one for each part of a group that the host has split.
+  const int heads = p.problem.heads / args.schedule.heads;
+  for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
+    const TileWalk walk = TileWalk::over_queries(args.map, sequence.batch, head, work.slot, tiles);
+    for (int tile = walk.first(); walk.has(tile); tile = walk.after(tile)) {
+      const int first_query = tile * kBlockQueries;
+      const Step step(args, sequence, head, tile, work.first, walk.is_mixed(tile), true);
+      WeightedRows<ValueSums, Scores, OutputSource> d_out_rows(step.d_out, first_query);
+      add_weighted(d_v, step.weights, d_out_rows);
+      WeightedRows<KeySums, Scores, QuerySource> query_rows(step.queries, first_query);
+      add_weighted(d_k, step.gradient, query_rows);
+      if constexpr (kSumsQueries) {
+        const i64 index = p.problem.lse.offset(sequence.batch, head, sequence.q_first + first_query);
+        add_to_query_sums(g.query_sums + index * kDepth, sequence.q_len - first_query, step.keys, work.first);
+      }
+    }
+  }
+
+  const int warp_first = threadIdx.x / kWarpSize * Scores::kRows;
+  const int first_row = sequence.k_first + work.first + warp_first, count = work.rows() - warp_first;
+  d_k.store<kHeadDim>(rows_of<Element>(g.d_k, g.d_k_strides, sequence.batch, work.head, first_row), count);
+  d_v.store<kValueDim>(rows_of<Element>(g.d_v, g.d_v_strides, sequence.batch, work.head, first_row), count);
+}
+
+}  // namespace ad

@@ -1,0 +1,106 @@
+// What the backward kernels share: their arguments, their scratch space and the gradient of the scores.
+#pragma once
+
+#include "fp32/products.cuh"
+#include "fp32/score_tile.cuh"
+#include "primitives/schedule.cuh"
+#include "primitives/softmax.cuh"
+#include "primitives/tile_walk.cuh"
+
+namespace ad {
+
+// The same in all kernels of one pass, since scratch space is laid out by tiles of queries.
+constexpr int kBlockQueries = BLOCK_QUERIES, kBlockKeys = BLOCK_KEYS;
+constexpr int kDepth = round_up(kHeadDim, 32), kValueDepth = round_up(kValueDim, 32);
+
+// What the kernels need to know of each query in a tile. Rows past the sequence's end have a log2_sum of
+// +inf, which makes their probabilities zero.
+struct alignas(16) RowTerms {
+  float reference[kBlockQueries];
+  float log2_sum[kBlockQueries];
+  float delta[kBlockQueries];  // sum(out * d_out) - d_lse
+  float d_sink[kBlockQueries];
+};
+
+struct Gradients {
+  const void *out, *d_out;
+  const float *lse, *d_lse, *statistics;
+  RowTerms* row_terms;
+  float* query_sums;  // kDepth for each query, in the order of the LSE. Null in a deterministic pass.
+  void *d_q, *d_k, *d_v;
+  Strides out_strides, d_out_strides, d_q_strides, d_k_strides, d_v_strides;
+  i64 query_tiles;  // In each stream.
+
+  // Where a sequence's first tile lies in row_terms.
+  DEVICE i64 first_tile(const Params& p, const Sequence& sequence, int head) const {
+    if (p.in.cu_seqlens_q) {
+      return head * query_tiles + Sequence::first_packed_tile<kBlockQueries>(sequence.q_first, sequence.index);
+    }
+    return (i64(sequence.batch) * p.problem.heads + head) * query_tiles;
+  }
+};
+
+struct BackwardArguments {
+  Params params;
+  Gradients gradients;
+  TileMap map;
+  Schedule schedule;
+};
+
+// One tile of queries against one tile of keys. With kTransposed the block owns the keys, else the queries.
+template <bool kTransposed>
+struct ScoreGradient {
+  using Scores = RegisterTile<(kTransposed ? kBlockKeys : kBlockQueries) / kWarps, kTransposed ? kBlockQueries : kBlockKeys>;
+
+  const QuerySource queries;
+  const OutputSource d_out;
+  const KeySource keys;
+  Scores weights;   // The probabilities, after dropout.
+  Scores gradient;  // Of the final scores or, with `of_dots`, of q.k.
+
+  DEVICE ScoreGradient(const BackwardArguments& args, const Sequence& sequence, int head, int query_tile, int first_key,
+                       bool mixed, bool of_dots)
+      : queries(args.params.in.q, args.params.problem.q, sequence, head),
+        d_out(args.gradients.d_out, args.gradients.d_out_strides, sequence, head),
+        keys{args.params, sequence, head / args.params.problem.group, sequence.keys} {
+    const Params& p = args.params;
+    const Problem& s = p.problem;
+    const ValueSource values{p, sequence, keys.kv_head, keys.valid};
+    const int first_query = query_tile * kBlockQueries, warp_first = threadIdx.x / kWarpSize * Scores::kRows;
+    if constexpr (kTransposed) {
+      add_dots(weights, keys, first_key, queries, first_query);
+      add_dots(gradient, values, first_key, d_out, first_query);
+    } else {
+      add_dots(weights, queries, first_query, keys, first_key);
+      add_dots(gradient, d_out, first_query, values, first_key);
+    }
+
+    const RowTerms& terms = args.gradients.row_terms[args.gradients.first_tile(p, sequence, head) + query_tile];
+    const auto term = [&](const float (&plane)[kBlockQueries], int r, int c) {
+      return kTransposed ? reinterpret_cast<const Quad&>(plane[lane_column() + column_step(c & ~3)]).at[c % 4]
+                         : plane[warp_first + lane_row() + row_step(r)];
+    };
+    const ScoreTile<Scores, kTransposed> tile(p, sequence, head, first_query + (kTransposed ? 0 : warp_first),
+                                              first_key + (kTransposed ? warp_first : 0));
+    tile.squash_all(weights);
+    u64 kept = 0;
+    static_assert(Scores::kLaneRows * Scores::kLaneColumns <= 64);
+    Scores::each([&](int r, int c) {
+      float& g = gradient.at[r][c];
+      const bool keeps = tile.keeps(r, c);
+      kept |= u64(keeps) << (r * Scores::kLaneColumns + c);
+      if constexpr (kHasDropout) g = keeps ? g * s.dropout_scale : 0;
+      g -= term(terms.delta, r, c);
+      if (of_dots) g *= kHasSoftcap ? s.scale * fmaf(-weights.at[r][c], weights.at[r][c], 1) : s.scale;
+    });
+    tile.finish(weights, mixed);
+    Scores::each([&](int r, int c) {
+      float& w = weights.at[r][c];
+      w = probability(s, w, term(terms.reference, r, c), term(terms.log2_sum, r, c));
+      gradient.at[r][c] *= w;
+      if constexpr (kHasDropout) w = kept >> (r * Scores::kLaneColumns + c) & 1 ? w * s.dropout_scale : 0;
+    });
+  }
+};
+
+}  // namespace ad

@@ -1,0 +1,31 @@
+// dQ for a deterministic backward pass. A block owns a tile of queries, so it needs no atomic adds, at the
+// price of computing the scores a second time.
+#include "fp32/backward.cuh"
+
+namespace ad {
+
+using Step = ScoreGradient<false>;
+using QuerySums = RegisterTile<Step::Scores::kRows, kDepth>;
+
+extern "C" __global__ void __launch_bounds__(kThreads) fp32_backward_queries(const BackwardArguments args) {
+  const Params& p = args.params;
+  const Gradients& g = args.gradients;
+  const Work<Along::kQueries, kBlockQueries> work(p, args.schedule, blockIdx.x);
+  if (work.rows() <= 0) return;
+  const Sequence& sequence = work.sequence;
+  const TileWalk walk = TileWalk::over_keys(args.map, sequence.batch, work.head, work.slot,
+                                            sequence.keys_of(work.span()).tiles<kBlockKeys>());
+  QuerySums d_q;
+  for (int tile = walk.first(); walk.has(tile); tile = walk.after(tile)) {
+    const Step step(args, sequence, work.head, work.first / kBlockQueries, tile * kBlockKeys, walk.is_mixed(tile), true);
+    WeightedRows<QuerySums, Step::Scores, KeySource> key_rows(step.keys, tile * kBlockKeys);
+    add_weighted(d_q, step.gradient, key_rows);
+  }
+
+  const int warp_first = threadIdx.x / kWarpSize * QuerySums::kRows;
+  d_q.store<kHeadDim>(
+      rows_of<Element>(g.d_q, g.d_q_strides, sequence.batch, work.head, sequence.q_first + work.first + warp_first),
+      work.rows() - warp_first);
+}
+
+}  // namespace ad

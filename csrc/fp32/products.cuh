@@ -1,0 +1,159 @@
+// The two kinds of product that attention is made of. A block owns kOwned rows, a share for each warp, and
+// walks over tiles of kWalked rows of another tensor. The whole block must call each product together.
+#pragma once
+
+#include "fp32/slabs.cuh"
+#include "fp32/sources.cuh"
+
+namespace ad {
+
+// One slab of kRows rows on its way to shared memory. Four lanes carry a row.
+template <int kRows, class Source>
+class DepthSlice {
+ public:
+  DEVICE DepthSlice(const Source& source, int first) {
+    each([&](int i, int row) { rows_[i] = source[first + row]; });
+  }
+
+  DEVICE void fetch(int slab) {
+    each([&](int i, int) { pieces_[i] = rows_[i].template load<kSlabDepth>(slab * kSlabDepth + depth()); });
+  }
+
+  DEVICE void store(LeftSlabs<kRows> slab) const {
+    each([&](int i, int row) { store_piece(slab.address(row, depth()), pieces_[i]); });
+  }
+
+  DEVICE void store(RightSlab<kSlabDepth, kRows> slab) const {
+    each([&](int i, int row) {
+      const RightSlab<kSlabDepth, kRows> own{slab.address(depth(), row)};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) shared_at<float>(own.address(j, 0)) = pieces_[i][j];
+    });
+  }
+
+ private:
+  static constexpr int kRowsAtOnce = kThreads / 4, kCount = ceil_div(kRows, kRowsAtOnce);
+
+  static DEVICE int depth() { return threadIdx.x % 4 * 4; }
+
+  template <class Visit>
+  static DEVICE void each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int row = i * kRowsAtOnce + threadIdx.x / 4;
+      if (kRows % kRowsAtOnce == 0 || row < kRows) visit(i, row);
+    }
+  }
+
+  typename Source::Row rows_[kCount] = {};
+  typename Source::Row::Piece pieces_[kCount] = {};
+};
+
+// Adds the dot product of each owned row with each walked row.
+template <class Sums, class Owned, class Walked>
+DEVICE void add_dots(Sums& sums, const Owned& owned, int first_owned, const Walked& walked, int first_walked) {
+  constexpr int kOwned = Sums::kRows * kWarps, kWalked = Sums::kColumns;
+  using Left = LeftSlabs<kOwned>;
+  using Right = RightSlab<kSlabDepth, kWalked>;
+  constexpr int kBufferBytes = Left::kSlabBytes + Right::kBytes;
+  static_assert(SHARED_BYTES >= 2 * kBufferBytes);
+
+  struct Stream {
+    DepthSlice<kOwned, Owned> owned;
+    DepthSlice<kWalked, Walked> walked;
+
+    static DEVICE Left left(int buffer) { return {shared_base() + buffer * kBufferBytes}; }
+    static DEVICE Right right(int buffer) { return {left(buffer).base + Left::kSlabBytes}; }
+    DEVICE void fetch(int slab) {
+      owned.fetch(slab);
+      walked.fetch(slab);
+    }
+    DEVICE void store(int buffer) const {
+      owned.store(left(buffer));
+      walked.store(right(buffer));
+    }
+  } stream{{owned, first_owned}, {walked, first_walked}};
+
+  stream.fetch(0);
+  __syncthreads();
+  for_each_slab<ceil_div(Owned::Row::kWidth, kSlabDepth)>(stream, [&](int, int buffer) {
+    multiply_slab(sums, Stream::left(buffer), threadIdx.x / kWarpSize * Sums::kRows, 0, Stream::right(buffer));
+  });
+}
+
+// kColumns columns of consecutive rows, on their way to the two buffers that start kOffset bytes into shared
+// memory. A thread carries pieces of one row. The first slab is on its way as soon as this exists.
+template <int kColumns, int kOffset, class Source>
+class RowStream {
+ public:
+  static constexpr int kDepth = kColumns <= 128 ? 16 : kColumns <= 256 ? 8 : 4;
+  using Slab = RightSlab<kDepth, kColumns>;
+  static_assert(SHARED_BYTES >= kOffset + 2 * Slab::kBytes);
+
+  DEVICE RowStream(const Source& source, int first_row, int first_column = 0)
+      : source_(source), first_row_(first_row), first_column_(first_column) {
+    fetch(0);
+  }
+
+  static DEVICE Slab slab(int buffer) { return {shared_base() + kOffset + buffer * Slab::kBytes}; }
+
+  DEVICE void fetch(int step) {
+    const auto row = source_[first_row_ + step * kDepth + threadIdx.x / kRowLanes];
+    each([&](int i, int column) { pieces_[i] = row.template load<kColumns>(first_column_ + column); });
+  }
+
+  DEVICE void store(int buffer) const {
+    each([&](int i, int column) { store_piece(slab(buffer).address(threadIdx.x / kRowLanes, column), pieces_[i]); });
+  }
+
+ private:
+  static constexpr int kRowLanes = kThreads / kDepth, kAtOnce = 4 * kRowLanes, kCount = ceil_div(kColumns, kAtOnce);
+
+  template <class Visit>
+  static DEVICE void each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int column = i * kAtOnce + threadIdx.x % kRowLanes * 4;
+      if (kColumns % kAtOnce == 0 || column < kColumns) visit(i, column);
+    }
+  }
+
+  const Source& source_;
+  const int first_row_, first_column_;
+  typename Source::Row::Piece pieces_[kCount] = {};
+};
+
+// A block's tile of weights, at the start of shared memory. It stays there until the next product of either kind.
+template <class Weights>
+struct SharedWeights {
+  using Slabs = LeftSlabs<Weights::kRows * kWarps>;
+  static constexpr int kBytes = Weights::kColumns / kSlabDepth * Slabs::kSlabBytes;
+
+  static DEVICE Slabs slabs() { return {shared_base()}; }
+  static DEVICE int warp_first() { return threadIdx.x / kWarpSize * Weights::kRows; }
+
+  static DEVICE void store(const Weights& weights) {
+    const Slabs own{slabs().address(warp_first() + lane_row(), lane_column())};
+    Weights::each([&](int r, int c) {
+      if (c % 4 == 0) shared_at<Quad>(own.address(row_step(r), column_step(c))) = weights.template four<float>(r, c);
+    });
+  }
+};
+
+// The walked rows that add_weighted() sums. Make it early, and its first loads overlap what comes between.
+template <class Sums, class Weights, class Source>
+using WeightedRows = RowStream<Sums::kColumns, SharedWeights<Weights>::kBytes, Source>;
+
+// Adds to each owned row the walked rows, times its weights.
+template <class Sums, class Weights, class Stream>
+DEVICE void add_weighted(Sums& sums, const Weights& weights, Stream& rows) {
+  using Shared = SharedWeights<Weights>;
+  constexpr int kDepth = Stream::kDepth;
+  __syncthreads();
+  Shared::store(weights);
+  for_each_slab<Weights::kColumns / kDepth>(rows, [&](int step, int buffer) {
+    multiply_slab(sums, Shared::slabs(), Shared::warp_first(), step * kDepth, rows.slab(buffer));
+  });
+}
+
+}  // namespace ad

@@ -1,0 +1,95 @@
+// Operands in shared memory, as float, and the register-tiled product of two of them.
+//
+// A block keeps no whole tile of q, k or v. They pass through in thin slabs, so any head dim fits in 48 KB.
+#pragma once
+
+#include "fp32/register_tile.cuh"
+#include "primitives/compat.cuh"
+
+namespace ad {
+
+constexpr int kThreads = THREADS;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kSlabDepth = 16;
+
+// A left operand: slab after slab, each row-major. Lanes that load together then never share a bank.
+template <int kRows>
+struct LeftSlabs {
+  static constexpr int kSlabBytes = kRows * kSlabDepth * sizeof(float);
+
+  u32 base;
+
+  DEVICE u32 address(int row, u32 depth) const {
+    return base + depth / kSlabDepth * kSlabBytes + (row * kSlabDepth + depth % kSlabDepth) * sizeof(float);
+  }
+};
+
+// A right operand, with columns adjacent. That keeps each column in one register bank, so the compiler can
+// put its sums in another. The skew spreads a transposing store over all banks of shared memory.
+template <int kDepth, int kColumns>
+struct RightSlab {
+  static constexpr int kSkew = 8;
+  static constexpr int kBytes = (kDepth * kColumns + kDepth / 4 * kSkew) * sizeof(float);
+
+  u32 base;
+
+  DEVICE u32 address(u32 depth, int column) const {
+    return base + (depth * kColumns + depth / 4 * kSkew + column) * sizeof(float);
+  }
+};
+
+DEVICE float multiply_add(float a, float b, float sum) { return fmaf(a, b, sum); }
+// With integer sums, each "float" of the operands is four int8 values.
+DEVICE int multiply_add(float a, float b, int sum) { return dot_bytes(__float_as_uint(a), __float_as_uint(b), sum); }
+
+// Adds the outer product of left(r) and the row of a right slab that starts, for this lane, at `right`.
+template <class Sums, class Left>
+DEVICE void add_outer_product(Sums& sums, Left left, u32 right) {
+#pragma unroll
+  for (int c = 0; c < Sums::kLaneColumns; c += 4) {
+    const Quad b = shared_at<Quad>(right + column_step(c) * sizeof(float));
+#pragma unroll
+    for (int r = 0; r < Sums::kLaneRows; ++r) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums.at[r][c + i] = multiply_add(left(r), b.at[i], sums.at[r][c + i]);
+    }
+  }
+}
+
+// Adds left * right. This warp's rows of `left` start at `first_row`, and are used from `first_depth` on.
+template <class Sums, int kRows, int kDepth, int kColumns>
+DEVICE void multiply_slab(Sums& sums, LeftSlabs<kRows> left, int first_row, int first_depth,
+                          RightSlab<kDepth, kColumns> right) {
+  const LeftSlabs<kRows> own_rows{left.address(first_row + lane_row(), first_depth)};
+  const RightSlab<kDepth, kColumns> own_columns{right.address(0, lane_column())};
+#pragma unroll
+  for (int depth = 0; depth < kDepth; depth += 4) {
+    Quad a[Sums::kLaneRows];
+#pragma unroll
+    for (int r = 0; r < Sums::kLaneRows; ++r) a[r] = shared_at<Quad>(own_rows.address(row_step(r), depth));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      add_outer_product(sums, [&](int r) { return a[r].at[i]; }, own_columns.address(depth + i, 0));
+    }
+  }
+}
+
+template <class Piece>
+DEVICE void store_piece(u32 address, const Piece& piece) {
+  shared_at<Quad>(address) = {{piece[0], piece[1], piece[2], piece[3]}};
+}
+
+// Runs multiply(step, buffer) on each of kSteps slabs, while the next travels from global memory to registers.
+// The stream has fetched slab 0. Two buffers take turns, so one barrier for each step is enough.
+template <int kSteps, class Stream, class Multiply>
+DEVICE void for_each_slab(Stream& stream, Multiply multiply) {
+#pragma unroll 1
+  for (int step = 0; step < kSteps; ++step) {
+    stream.store(step % 2);
+    __syncthreads();
+    if (step + 1 < kSteps) stream.fetch(step + 1);
+    multiply(step, step % 2);
+  }
+}
+
+}  // namespace ad
