@@ -44,11 +44,12 @@ _Tile = TypeVar("_Tile", ForwardTile, BackwardTile)
 
 BACKWARD_DEPTH_MULTIPLE = 32
 
-# By the widest head dim served. Warps with 32 rows use each fragment of K and V twice.
+# By the widest head dim served: the values' here, the wider of the two below.
+# Warps with 32 rows use each fragment of K and V twice.
 FORWARD = {
-    64: [ForwardTile(128, 64, 4)],
-    128: [ForwardTile(128, 64, 4)],
-    256: [ForwardTile(128, 64, 8), ForwardTile(64, 32, 4)],
+    64: [ForwardTile(128, 64, 4, registers=168)],
+    128: [ForwardTile(128, 64, 4), ForwardTile(64, 64, 4)],
+    256: [ForwardTile(64, 64, 4)],
 }
 # For calls with too few tiles to fill the GPU, and for options whose registers the large tiles can't spare.
 SMALL_FORWARD = {
@@ -56,8 +57,8 @@ SMALL_FORWARD = {
     256: [ForwardTile(64, 32, 4)],
 }
 BACKWARD = {
-    64: [BackwardTile(64, 64, 4, sharers=1, stages=2)],
-    128: [BackwardTile(64, 128, 8, sharers=1, stages=2), BackwardTile(32, 64, 4, sharers=1, stages=2)],
+    64: [BackwardTile(32, 128, 4, sharers=1, stages=2)],
+    128: [BackwardTile(64, 128, 8, sharers=2, stages=2), BackwardTile(64, 64, 4, sharers=1, stages=1)],
     256: [
         BackwardTile(64, 64, 8, sharers=2, stages=2),
         BackwardTile(64, 64, 8, sharers=2, stages=1),
@@ -86,8 +87,11 @@ def backward_tile(call: Call) -> BackwardTile:
 
 
 def resident_blocks(tile: ForwardTile | BackwardTile, call: Call) -> int:
-    by_memory = (call.device.shared_memory + _RESERVED_BYTES) // (tile.shared_bytes(call) + _RESERVED_BYTES)
-    return min(by_memory, _REGISTER_FILE // (tile.registers * 32 * tile.warps))
+    return min(blocks_that_fit(tile.shared_bytes(call), call), _REGISTER_FILE // (tile.registers * 32 * tile.warps))
+
+
+def blocks_that_fit(shared_bytes: int, call: Call) -> int:
+    return (call.device.shared_memory + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
 
 
 def _first_fit(table: Mapping[int, Sequence[_Tile]], call: Call, width: int) -> _Tile:

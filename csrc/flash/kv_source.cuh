@@ -1,4 +1,4 @@
-// Loads one head's keys or values into half-precision tiles, from a dense, paged or 8-bit cache.
+// Loads one head's keys or values into tiles, from a dense, paged or 8-bit cache.
 #pragma once
 
 #include "primitives/tiles.cuh"
@@ -19,34 +19,57 @@ class KvSource {
         rows_(rows_of<const KvElement>(kValues ? p.in.v : p.in.k, strides(), kPaged ? 0 : sequence.batch, kv_head,
                                        kPaged ? 0 : sequence.k_first)) {}
 
+  // Fills a half-precision tile with the keys from `first` on.
   template <int kThreads, class Tile>
-  DEVICE void load(const Tile& tile, int first) const {
-    for_own_rows<Tile, kThreads>(threadIdx.x, [&](int row, int chunk, int step) {
-      const int key = first + row + step;
-      const bool valid = valid_.contains(key);
-      const KeyPlace place = valid ? place_of_key(p_, sequence_, key) : KeyPlace{};
-      const KvElement* source =
-          kPaged ? rows_[place.row] + place.batch * strides().batch : rows_[first + row] + step * rows_.stride;
-      if constexpr (kQuantized) {
+  DEVICE void load(const Tile& tile, int first, int thread = threadIdx.x) const {
+    if constexpr (kQuantized) {
+      each_row<Tile, kThreads>(first, thread, [&](int row, int chunk, int step, const KvElement* source, KeyPlace place, bool valid) {
         dequantize_row(tile, row, chunk, step, source, valid ? scale(place) : 0, valid);
-      } else {
-        copy_row_async<kWidth>(tile, row, chunk, step, source, valid);
-      }
+      });
+    } else {
+      copy<kThreads>(tile, first, thread);
+    }
+  }
+
+  // Starts copying them as they are stored.
+  template <int kThreads, class Tile>
+  DEVICE void copy(const Tile& tile, int first, int thread) const {
+    each_row<Tile, kThreads>(first, thread, [&](int row, int chunk, int step, const KvElement* source, KeyPlace, bool valid) {
+      copy_row_async<kWidth>(tile, row, chunk, step, source, valid);
     });
   }
 
-  DEVICE const KvElement* row(KeyPlace place) const {
-    return kPaged ? rows_[place.row] + place.batch * strides().batch : rows_[place.row - sequence_.k_first];
+  // Puts a key's scale in shared memory as a float, or zero; asynchronously if it is stored as one.
+  DEVICE void copy_scale(u32 destination, KeyPlace place, bool valid) const {
+    if (scale_dtype() == kFloat32) {
+      copy_word_async(destination, static_cast<const float*>(scales()) + scale_index(place), valid);
+    } else {
+      shared_at<float>(destination) = valid ? scale(place) : 0;
+    }
   }
 
-  DEVICE float scale(KeyPlace place) const {
-    const Problem& s = p_.problem;
-    const i64 index = (kValues ? s.v_scale : s.k_scale).offset(place.batch, kv_head_, place.row);
-    return load_float(kValues ? p_.in.v_scale : p_.in.k_scale, kValues ? s.v_scale_dtype : s.k_scale_dtype, index);
-  }
+  // A paged key lies at origin() + offset(place).
+  DEVICE const KvElement* origin() const { return rows_.first; }
+  DEVICE i64 offset(KeyPlace place) const { return place.batch * strides().batch + place.row * strides().row; }
 
  private:
   DEVICE const Strides& strides() const { return kValues ? p_.problem.v : p_.problem.k; }
+  DEVICE const void* scales() const { return kValues ? p_.in.v_scale : p_.in.k_scale; }
+  DEVICE int scale_dtype() const { return kValues ? p_.problem.v_scale_dtype : p_.problem.k_scale_dtype; }
+  DEVICE i64 scale_index(KeyPlace place) const {
+    return (kValues ? p_.problem.v_scale : p_.problem.k_scale).offset(place.batch, kv_head_, place.row);
+  }
+  DEVICE float scale(KeyPlace place) const { return load_float(scales(), scale_dtype(), scale_index(place)); }
+
+  template <class Tile, int kThreads, class Visit>
+  DEVICE void each_row(int first, int thread, Visit visit) const {
+    for_own_rows<Tile, kThreads>(thread, [&](int row, int chunk, int step) {
+      const int key = first + row + step;
+      const bool valid = valid_.contains(key);
+      const KeyPlace place = valid ? place_of_key(p_, sequence_, key) : KeyPlace{};
+      visit(row, chunk, step, kPaged ? origin() + offset(place) : rows_[first + row] + step * rows_.stride, place, valid);
+    });
+  }
 
   template <class Tile>
   static DEVICE void dequantize_row(const Tile& tile, int row, int chunk, int row_step, const KvElement* source,

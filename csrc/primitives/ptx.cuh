@@ -45,4 +45,18 @@ DEVICE Half to_half(float x) {
   return y;
 }
 
+// From sm_90 on, a kernel may start while the one before it still runs, and must wait here before it
+// touches global memory. That hides its launch.
+DEVICE void wait_for_previous_kernel() {
+#if TARGET_ARCH >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void let_next_kernel_start() {
+#if TARGET_ARCH >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 }  // namespace ad

@@ -12,6 +12,11 @@ DEVICE void copy_async(u32 destination, const void* source, bool valid = true) {
                : "memory");
 }
 
+DEVICE void copy_word_async(u32 destination, const void* source, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source), "r"(valid ? 4 : 0)
+               : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are in flight.
@@ -95,20 +100,6 @@ DEVICE void reduce_add(float* address, const float (&x)[4]) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x[0]), "f"(x[1]), "f"(x[2]),
                "f"(x[3])
                : "memory");
-#endif
-}
-
-// From sm_90 on, a kernel may start while the one before it still runs, and must wait here before it
-// touches global memory. That hides its launch.
-DEVICE void wait_for_previous_kernel() {
-#if TARGET_ARCH >= 90
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-DEVICE void let_next_kernel_start() {
-#if TARGET_ARCH >= 90
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

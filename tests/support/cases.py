@@ -112,6 +112,12 @@ OPTION_SETS = [
     OptionSet(F16, 64, "paged packed causal window gqa lse"),
     OptionSet(F16, 128, "int8 causal gqa lens"),
     OptionSet(BF16, 64, "float8 paged sinks gqa"),
+    OptionSet(BF16, 128, "decode causal gqa"),
+    OptionSet(F16, 40, "decode window starts lens offsets sinks lse"),
+    OptionSet(BF16, 256, "decode mask bias softcap alibi gqa", value_dim=128),
+    OptionSet(BF16, 64, "decode packed paged causal gqa lse"),
+    OptionSet(BF16, 128, "decode int8 paged causal gqa"),
+    OptionSet(F16, 80, "decode float8 lens mask gqa"),
     OptionSet(F32, 64, "causal"),
     OptionSet(F32, 128, "gqa"),
     OptionSet(F32, 48, "float_bias mask softcap alibi sinks window lens dropout gqa lse", value_dim=24),
@@ -130,9 +136,12 @@ def cases(draw, option_set):
     options = option_set.options.split()
     batch, kv_heads = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from([2, 1, 3]))
     heads = kv_heads * (draw(st.sampled_from([2, 3, 4])) if "gqa" in options else 1)
-    q_len = draw(LENGTHS)
-    kv_len = draw(st.one_of(st.just(q_len), LENGTHS))
-    is_cache = not {"paged", "int8", "float8"}.isdisjoint(options)
+    if "decode" in options:
+        q_len, kv_len = draw(st.sampled_from([1, 4, 1, 9, 16])), draw(st.sampled_from([700, 1, 33, 256, 1100]))
+    else:
+        q_len = draw(LENGTHS)
+        kv_len = draw(st.one_of(st.just(q_len), LENGTHS))
+    is_cache = not {"decode", "paged", "int8", "float8"}.isdisjoint(options)
     sizes = {
         "kv_heads": kv_heads,
         "value_dim": option_set.value_dim,

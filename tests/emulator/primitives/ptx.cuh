@@ -17,4 +17,7 @@ inline float fast_tanh(float x) { return tanhf(x); }
 inline float to_float(Half x) { return machine::bit_cast<_Float16>(x); }
 inline Half to_half(float x) { return machine::bit_cast<Half>(_Float16(x)); }
 
+inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
+
 }  // namespace ad

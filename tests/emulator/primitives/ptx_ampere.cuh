@@ -5,15 +5,17 @@
 
 namespace ad {
 
-__attribute__((noinline)) inline void copy_async(u32 destination, const void* source, bool valid = true) {
+__attribute__((noinline)) inline void copy_async(u32 destination, const void* source, bool valid = true, u32 bytes = 16) {
   machine::Thread& thread = machine::self();
   machine::require(thread.copies < 256, "too many copies in flight");
-  machine::require(!valid || uintptr_t(source) % 16 == 0, "misaligned cp.async");
-  machine::Copy& copy = thread.pending[thread.copies++] = {destination, 16, thread.committed, {}};
-  if (valid) memcpy(copy.data, source, 16);
+  machine::require(!valid || uintptr_t(source) % bytes == 0, "misaligned cp.async");
+  machine::Copy& copy = thread.pending[thread.copies++] = {destination, bytes, thread.committed, {}};
+  if (valid) memcpy(copy.data, source, bytes);
   // Until it is waited for, the destination holds neither the old data nor the new.
-  memset(machine::shared_bytes(destination, 16, 16), 0xff, 16);
+  memset(machine::shared_bytes(destination, bytes, bytes), 0xff, bytes);
 }
+
+inline void copy_word_async(u32 destination, const void* source, bool valid) { copy_async(destination, source, valid, 4); }
 
 inline void commit_copies() { ++machine::self().committed; }
 
@@ -83,8 +85,5 @@ inline void reduce_add(float* address, float x) { *address += x; }
 inline void reduce_add(float* address, const float (&x)[4]) {
   for (int i = 0; i < 4; ++i) address[i] += x[i];
 }
-
-inline void wait_for_previous_kernel() {}
-inline void let_next_kernel_start() {}
 
 }  // namespace ad

@@ -1,0 +1,165 @@
+// A warp's own stream of key tiles for decoding: which tiles it takes, and the ring of buffers they arrive in.
+#pragma once
+
+#include "flash/kv_source.cuh"
+#include "split/work.cuh"
+
+namespace ad {
+
+constexpr int kWarps = THREADS / kWarpSize;
+constexpr int kWarpBytes = SHARED_BYTES / kWarps;
+constexpr int kRows = BLOCK_ROWS, kTileKeys = TILE_KEYS, kStages = STAGES;
+// ldmatrix takes 32 bytes of a row at a time.
+constexpr int kDepthStep = 32 / sizeof(KvElement);
+constexpr int kDepth = round_up(kHeadDim, kDepthStep), kValueDepth = round_up(kValueDim, kDepthStep);
+static_assert(kTileKeys <= kWarpSize, "each lane looks up one key's page and scales");
+
+using DecodeWork = SplitWork<kRows, kTileKeys>;
+
+// Deals a block's tiles to its warps in turn, leaving out those that the mask hides from every row.
+class TileDealer {
+ public:
+  static constexpr int kNone = -1;
+
+  DEVICE TileDealer(const SplitArguments& args, const DecodeWork& work)
+      : args_(args), work_(work), tiles_(work.keys.tiles<kTileKeys>()) {
+    tiles_.begin += warp_index();
+  }
+
+  // Returns the next tile's first key.
+  DEVICE int next() {
+    int tile = tiles_.begin;
+    if constexpr (kHasMask) {
+      for (; !wanted_ && !tiles_.empty(); tiles_.begin += kWarps * kWarpSize) {
+        examined_ = tiles_.begin;
+        const int mine = examined_ + lane_index() * kWarps;
+        wanted_ = __ballot_sync(kAllLanes, mine < tiles_.end && is_visible(mine));
+      }
+      tile = wanted_ ? examined_ + (__ffs(wanted_) - 1) * kWarps : tiles_.end;
+      wanted_ &= wanted_ - 1;
+    } else {
+      tiles_.begin += kWarps;
+    }
+    return tile < tiles_.end ? tile * kTileKeys : kNone;
+  }
+
+ private:
+  DEVICE bool is_visible(int tile) const {
+    const Params& p = args_.params;
+    const Problem& s = p.problem;
+    const int distinct_rows = s.mask.head == 0 && s.mask.query == 0 ? 1 : kRows;
+    u32 any = 0;
+    for (int row = 0; row < distinct_rows && !any && work_.has_row(s, args_.split, row); ++row) {
+      const ScorePlane<u8, kMaskLayout> mask(p.in.mask, s.mask, s, work_.sequence.batch, work_.head(s, row));
+#pragma unroll
+      for (int key = 0; key < kTileKeys; ++key) any |= mask.at(work_.query(s, row), tile * kTileKeys, key);
+    }
+    return any;
+  }
+
+  const SplitArguments& args_;
+  const DecodeWork& work_;
+  Span tiles_;
+  int examined_ = 0;  // The first of the 32 tiles that wanted_ has a bit for.
+  u32 wanted_ = 0;
+};
+
+struct Stage {
+  using KeyTile = SharedTile<kTileKeys, kDepth, KvElement>;
+  using ValueTile = SharedTile<kTileKeys, kValueDepth, KvElement>;
+  static constexpr int kScaleBytes = kQuantized ? kTileKeys * sizeof(float) : 0;
+  static constexpr int kBytes = KeyTile::kBytes + ValueTile::kBytes + 2 * kScaleBytes;
+
+  KeyTile k;
+  ValueTile v{k.end()};
+  u32 k_scales = v.end(), v_scales = k_scales + kScaleBytes;
+};
+
+// Warps share nothing here, so the loop over keys has no barrier across the block.
+class KeyRing {
+ public:
+  static constexpr int kBytes = kStages * Stage::kBytes;
+
+  DEVICE KeyRing(const SplitArguments& args, const DecodeWork& work)
+      : p_(args.params),
+        work_(work),
+        dealer_(args, work),
+        keys_(p_, work.sequence, work.kv_head, work.keys),
+        values_(p_, work.sequence, work.kv_head, work.keys),
+        base_(shared_base() + warp_index() * kWarpBytes) {
+    look_ahead();
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) first_key_[i] = request(i);
+  }
+
+  DEVICE bool empty() const { return first_key_[0] == TileDealer::kNone; }
+  DEVICE int first_key() const { return first_key_[0]; }
+
+  DEVICE Stage wait() const {
+    wait_copies<kStages - 1>();
+    __syncwarp();
+    return stage(oldest_);
+  }
+
+  DEVICE void refill() {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i + 1 < kStages; ++i) first_key_[i] = first_key_[i + 1];
+    first_key_[kStages - 1] = request(oldest_);
+    oldest_ = oldest_ + 1 == kStages ? 0 : oldest_ + 1;
+  }
+
+ private:
+  DEVICE Stage stage(int index) const { return {{base_ + index * Stage::kBytes}}; }
+
+  // The page table is read one tile early, so that no copy waits for it.
+  DEVICE void look_ahead() {
+    upcoming_ = dealer_.next();
+    const int key = upcoming_ + lane_index() % kTileKeys;
+    place_ = upcoming_ != TileDealer::kNone && work_.keys.contains(key) ? place_of_key(p_, work_.sequence, key) : KeyPlace{};
+  }
+
+  DEVICE int request(int index) {
+    const int first = upcoming_;
+    if (first != TileDealer::kNone) {
+      const Stage buffers = stage(index);
+      copy_rows(buffers.k, keys_, first);
+      copy_rows(buffers.v, values_, first);
+      if (kQuantized && lane_index() < kTileKeys) {
+        const bool valid = work_.keys.contains(first + lane_index());
+        keys_.copy_scale(buffers.k_scales + lane_index() * sizeof(float), place_, valid);
+        values_.copy_scale(buffers.v_scales + lane_index() * sizeof(float), place_, valid);
+      }
+      look_ahead();
+    }
+    commit_copies();
+    return first;
+  }
+
+  template <class Tile, class Source>
+  DEVICE void copy_rows(const Tile& tile, const Source& source, int first) const {
+    if constexpr (kPaged) {
+      const i64 own = source.offset(place_);
+      static_assert(kTileKeys * Tile::kRun % kWarpSize == 0, "every lane must reach the shuffle");
+      for_own_rows<Tile, kWarpSize>(lane_index(), [&](int row, int chunk, int step) {
+        const KvElement* start = source.origin() + __shfl_sync(kAllLanes, own, row + step);
+        copy_row_async<Source::kWidth>(tile, row, chunk, step, start, work_.keys.contains(first + row + step));
+      });
+    } else {
+      source.template copy<kWarpSize>(tile, first, lane_index());
+    }
+  }
+
+  const Params& p_;
+  const DecodeWork& work_;
+  TileDealer dealer_;
+  const KeySource keys_;
+  const ValueSource values_;
+  const u32 base_;
+  int first_key_[kStages];  // Of the tiles in the ring, oldest first.
+  int oldest_ = 0;
+  int upcoming_;
+  KeyPlace place_;  // Of this lane's key in the upcoming tile.
+};
+
+}  // namespace ad
