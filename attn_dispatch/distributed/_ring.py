@@ -18,7 +18,7 @@ from ._shards import Shards
 # A backward pass needs each row's sum(d_out * out). These backends take it from the `out` that they are
 # given, so the whole sequence's output yields a block's share of the gradients. Any other backend has the
 # block's output computed again, and gets the difference as a gradient of the LSE.
-_READ_THE_OUTPUT = frozenset({"flash", "cudnn", "xformers", "sdpa"})
+_READ_THE_OUTPUT = frozenset({"flash", "cudnn", "xformers", "fp32", "sdpa"})
 
 
 class _Block(NamedTuple):
