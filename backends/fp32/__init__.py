@@ -9,6 +9,7 @@ from attn_dispatch._device import Device
 
 from ..runtime import kernels, params
 from ..runtime.passes import KernelPlan
+from . import decode
 from .backward import Backward
 from .forward import Forward
 
@@ -37,7 +38,8 @@ class Fp32Backend(Backend):
 
     def prepare(self, call: Call, tensors: Tensors) -> Plan:
         backward = Backward(call, tensors) if call.training else None
-        return KernelPlan(self.name, call, tensors, Forward(call, tensors), backward)
+        forward = decode.decode_pass(call, tensors) if decode.serves(call) else Forward(call, tensors)
+        return KernelPlan(self.name, call, tensors, forward, backward)
 
 
 BACKEND = Fp32Backend()

@@ -23,9 +23,16 @@ class PlaneSplitter {
     u32 high, low;
   };
 
-  // The floor keeps a row of zeros from dividing by zero.
-  DEVICE explicit PlaneSplitter(u32 largest_magnitude)
-      : unit_(__uint_as_float(greater(largest_magnitude, magnitude_bits(0x1p-100f))) / kLargestFixed) {}
+  // For a row that kLanes neighbours hold. Each passes the magnitude_bits() of its largest element.
+  template <int kLanes>
+  static DEVICE PlaneSplitter across(u32 largest) {
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      largest = greater(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+    }
+    // The floor keeps a row of zeros from dividing by zero.
+    return PlaneSplitter(__uint_as_float(greater(largest, magnitude_bits(0x1p-100f))) / kLargestFixed);
+  }
 
   // What a fixed-point 1 stands for. It is not finite if the row is not.
   DEVICE float unit() const { return unit_; }
@@ -43,6 +50,8 @@ class PlaneSplitter {
   }
 
  private:
+  DEVICE explicit PlaneSplitter(float unit) : unit_(unit) {}
+
   float unit_;
 };
 

@@ -43,10 +43,12 @@ class ScoreTile {
       });
     }
     if (!sequence_.sees_all(queries_, keys_)) {
+      // Relative to this lane's first score, so that each test is against a constant.
+      const Span window = {sequence_.low + query_ - key_, sequence_.high + query_ - key_ + 1};
+      const Span valid = {sequence_.keys.begin - key_, sequence_.keys.end - key_};
       Scores::each([&](int r, int c) {
-        const int row = (kTransposed ? key_ : query_) + row_step(r), column = kTransposed ? query_ : key_;
-        const Span seen = kTransposed ? sequence_.queries_of({row, row + 1}) : sequence_.keys_of({row, row + 1});
-        if (!Span{seen.begin - column, seen.end - column}.contains(column_step(c))) scores.at[r][c] = -infinity();
+        const bool seen = window.contains(key_step(r, c) - query_step(r, c)) & valid.contains(key_step(r, c));
+        scores.at[r][c] = seen ? scores.at[r][c] : -infinity();
       });
     }
   }

@@ -86,8 +86,9 @@ DEVICE void for_each_slab(Stream& stream, Multiply multiply) {
 #pragma unroll 1
   for (int step = 0; step < kSteps; ++step) {
     stream.store(step % 2);
-    __syncthreads();
+    // Before the barrier, or the compiler moves the loads down to where they are used.
     if (step + 1 < kSteps) stream.fetch(step + 1);
+    __syncthreads();
     multiply(step, step % 2);
   }
 }

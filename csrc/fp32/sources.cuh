@@ -59,10 +59,9 @@ struct CacheSource {
 
   DEVICE KeyPlace place(int key) const { return place_of_key(p, sequence, clamp(key, valid.begin, valid.end - 1)); }
 
-  DEVICE const KvElement* start(KeyPlace place) const {
-    const i64 offset = (kValues ? p.problem.v : p.problem.k).offset(place.batch, kv_head, place.row);
-    return static_cast<const KvElement*>(kValues ? p.in.v : p.in.k) + offset;
-  }
+  DEVICE const KvElement* origin() const { return static_cast<const KvElement*>(kValues ? p.in.v : p.in.k); }
+  DEVICE i64 offset(KeyPlace place) const { return (kValues ? p.problem.v : p.problem.k).offset(place.batch, kv_head, place.row); }
+  DEVICE const KvElement* start(KeyPlace place) const { return origin() + offset(place); }
 
   DEVICE float scale(KeyPlace place) const {
     if constexpr (!kQuantized) return 1;

@@ -26,12 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) fp32_split_queries(const A
 #pragma unroll
     for (int j = 0; j < 4; ++j) largest = greater(largest, magnitude_bits(values[i][j] = piece[j]));
   }
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    largest = greater(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-  }
 
-  const PlaneSplitter splitter(largest);
+  const PlaneSplitter splitter = PlaneSplitter::across<kWarpSize>(largest);
   QueryPlanes& planes = args.planes[index];
   if (lane_index() == 0) planes.unit = splitter.unit();
 #pragma unroll

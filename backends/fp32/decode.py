@@ -1,0 +1,61 @@
+"""The forward pass for few queries."""
+
+from typing import NamedTuple
+
+from attn_dispatch._arguments import Tensors
+from attn_dispatch._call import Call
+
+from ..runtime.kernels import Variant
+from ..runtime.params import ceil_div, round_up, variant_defines
+from ..runtime.split import MAX_QUERIES, SplitForward
+
+_WARP_SIZE = 32
+# A lane keeps this many floats of q, and as many of the output.
+_LANE_FLOATS = 64
+# Of K, and again of V, that a lane has on their way from memory.
+_LANE_BYTES = 128
+
+
+class DecodeTile(NamedTuple):
+    """The sizes of csrc/fp32/decode_team.cuh."""
+
+    rows: int
+    team_lanes: int
+    team_keys: int
+    piece_bytes: int
+    warps: int = 4
+    resident: int = 2
+
+
+def serves(call: Call) -> bool:
+    # A backward pass needs the very scores that forward had, and this kernel sums them in another order.
+    return call.q_len <= MAX_QUERIES and not call.training and not call.dropout_p
+
+
+def decode_tile(call: Call, element_bytes: int) -> DecodeTile:
+    width = _power_of_two(max(call.head_dim, call.value_dim))
+    rows = min(_power_of_two(call.q_len * call.heads // call.kv_heads), 8 if width <= 256 else 4)
+    columns = _LANE_FLOATS // max(rows, 4)
+    lanes = max(ceil_div(width, columns), rows, 4)
+    keys = min(_LANE_BYTES // (columns * element_bytes), lanes, 32 // rows)
+    return DecodeTile(rows, lanes, keys, min(columns * element_bytes, 16))
+
+
+def decode_pass(call: Call, t: Tensors) -> SplitForward:
+    tile = decode_tile(call, t.k.element_size())
+    defines = variant_defines(call, t)
+    own = (
+        ("BLOCK_ROWS", tile.rows),
+        ("TEAM_LANES", tile.team_lanes),
+        ("TEAM_KEYS", tile.team_keys),
+        ("PIECE_BYTES", tile.piece_bytes),
+        ("RESIDENT_BLOCKS", tile.resident),
+    )
+    shared_bytes = tile.warps * round_up(4 * tile.rows * (call.value_dim + 2), 16)
+    kernel = Variant("fp32/decode.cu", _WARP_SIZE * tile.warps, shared_bytes, defines + own)
+    least_keys = 4 * tile.warps * tile.team_keys * _WARP_SIZE // tile.team_lanes
+    return SplitForward(call, t, kernel, defines, tile_rows=tile.rows, resident=tile.resident, least_keys=least_keys)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
