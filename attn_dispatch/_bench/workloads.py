@@ -69,7 +69,8 @@ class Workload(BaseModel):
         batch, heads, q_len, dim = self.q
         kv_heads, kv_len = self.kv
         elements = batch * (heads * q_len * dim + kv_heads * kv_len * (dim + self.value_dim))
-        return (elements + self.bias * heads * q_len * kv_len) * self.torch_dtype.itemsize
+        mask = batch * q_len * kv_len if self.mask == "documents" else 0
+        return (elements + self.bias * heads * q_len * kv_len) * self.torch_dtype.itemsize + mask
 
     @property
     def dense_flops(self) -> int:

@@ -17,6 +17,8 @@ from .._settings import configure
 from ._options import add_device, add_shape, among, chosen_device, given_shape, page_sizes
 from ._output import print_json
 
+_MOST_BYTES = 2**32
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -39,6 +41,10 @@ def run(arguments: argparse.Namespace) -> int:
         )
     imagined = arguments.arch is not None and arguments.device is None
     device = torch.device("meta") if imagined else chosen_device(arguments)
+    if not imagined and workload.input_bytes > _MOST_BYTES:
+        raise InputError(
+            f"these inputs take over {_MOST_BYTES >> 30} GiB; use --arch alone, which allocates none"
+        )
     with configure(**({} if arguments.arch is None else {"arch": arguments.arch})):
         explanation = explain(**_call(workload, device, arguments), backend=arguments.backend)
     if arguments.json:

@@ -54,6 +54,7 @@ def test_a_bad_setting_is_one_line(cli, monkeypatch, line):
         ("explain --q 1,8,16,64 --page-size 16 --train", "inference only"),
         ("explain --q 1,8,16,64 --packed --bias", "bias"),
         ("explain --q 999999999,999999999,999999999,64", "beyond any machine"),
+        ("explain --q 1,1,1000000,64 --mask documents", "use --arch"),
         ("info --device cuda:99", "this machine has cpu"),
         ("check --backends mth", "'math'"),
     ],
