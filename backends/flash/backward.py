@@ -1,93 +1,94 @@
 """The backward pass: the kernels around the main one, and their scratch space."""
 
-import math
-import struct
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from attn_dispatch._arguments import Gradients, Tensors
 from attn_dispatch._call import Call
 from attn_dispatch._layout import empty_dense
 
-from ..runtime.kernels import Variant
+from ..runtime.gradients import BackwardLayout, BiasGradient
+from ..runtime.driver import Kernel
+from ..runtime.kernels import Defines, Variant
 from ..runtime.mask_map import CLASSIFY, NO_MAP, map_tiles
-from ..runtime.params import (
-    DTYPE_CODES,
-    address,
-    ceil_div,
-    key_schedule,
-    query_schedule,
-    round_up,
-    row_strides,
-    variant_defines,
-)
+from ..runtime.params import DTYPE_CODES, Schedule, round_up, variant_defines
 from ..runtime.passes import Kernels
-from .tiles import BACKWARD_DEPTH_MULTIPLE, ELEMENT_BYTES, backward_tile, backward_width, resident_blocks
+from . import hopper
+from .hopper_backward import HopperKeyPass
+from .tiles import BACKWARD_DEPTH_MULTIPLE, ELEMENT_BYTES, backward_tile, resident_blocks
 
-_GRADIENTS = struct.Struct("10Q15qq")
-_BIAS_GRADIENT = struct.Struct("Q8i")
-_ROW_TERM_PLANES, _SINK_PLANE = 4, 3
-# Causal blocks differ in length, so it takes a few waves of them to keep a GPU evenly busy.
-_WANTED_WAVES = 3
+
+class _KeyPass:
+    """The main kernel on mma.sync, whose blocks own keys."""
+
+    depth_multiple = BACKWARD_DEPTH_MULTIPLE
+
+    def __init__(self, call: Call) -> None:
+        self._tile = tile = backward_tile(call)
+        self._shared_bytes = tile.shared_bytes(call)
+        self.queries, self.keys, self.resident = tile.queries, tile.keys, resident_blocks(tile, call)
+
+    def variant(self, shared: Defines) -> Variant:
+        tile = self._tile
+        own = {"BLOCK_KEYS": tile.keys, "STAGES": tile.stages, "SHARERS": tile.sharers, "RESIDENT_BLOCKS": self.resident}
+        return Variant("flash/backward.cu", 32 * tile.warps, self._shared_bytes, (*shared, *own.items()))
+
+    def launch(self, kernel: Kernel, schedule: Schedule, t: Tensors, d_out: Tensor, arguments: bytes) -> None:
+        kernel.launch(schedule.blocks, arguments + schedule.pack())
 
 
 class Backward:
     def __init__(self, call: Call, t: Tensors) -> None:
-        self._call = call
-        self._tile = tile = backward_tile(call)
+        self._tile = tile = HopperKeyPass(call) if hopper.serves(call, t) else _KeyPass(call)
         self._deterministic = "deterministic" in call.features
-        self._depth = round_up(call.head_dim, BACKWARD_DEPTH_MULTIPLE)
-        self._by_query = query_schedule(call, t, tile.queries)
-        wanted = _WANTED_WAVES * call.device.multiprocessors * resident_blocks(tile, call)
-        self._parts = _group_parts(call, key_schedule(call, t, tile.keys, call.kv_heads).blocks, wanted)
-        self._by_key = key_schedule(call, t, tile.keys, call.kv_heads * self._parts)
+        self._depth = round_up(call.head_dim, tile.depth_multiple)
+        self._layout = BackwardLayout(call, t, tile.queries, tile.keys, tile.resident)
 
-        shared = (*variant_defines(call, t), ("BLOCK_QUERIES", tile.queries), ("DEPTH_MULTIPLE", BACKWARD_DEPTH_MULTIPLE))
-        main = (
-            *shared,
-            ("BLOCK_KEYS", tile.keys),
-            ("STAGES", tile.stages),
-            ("SHARERS", tile.sharers),
-            ("SUMS_QUERIES", not self._deterministic),
-            ("RESIDENT_BLOCKS", resident_blocks(tile, call)),
+        shared = (
+            *variant_defines(call, t),
+            ("BLOCK_QUERIES", tile.queries),
+            ("DEPTH_MULTIPLE", tile.depth_multiple),
         )
         self.variants = {
-            "prepare": Variant("flash/backward_prepare.cu", 4 * tile.queries, 0, shared),
-            "backward": Variant("flash/backward.cu", 32 * tile.warps, tile.shared_bytes(call), main),
+            "prepare": self._layout.preparing(shared, self._depth),
+            "backward": tile.variant((*shared, ("SUMS_QUERIES", not self._deterministic))),
         }
         # The kernels that own queries have a warp for every 16 of them.
         threads = 2 * tile.queries
-        self._walk_keys = 64 if backward_width(call) <= 256 else 32
-        walk_bytes = ELEMENT_BYTES * (tile.queries + self._walk_keys) * backward_width(call)
+        width = self._depth + round_up(call.value_dim, tile.depth_multiple)
+        self._walk_keys = 64 if width <= 256 else 32
+        walk_bytes = ELEMENT_BYTES * (tile.queries + self._walk_keys) * width
         walk = (*shared, ("BLOCK_KEYS", self._walk_keys))
         if self._deterministic:
             self.variants["queries"] = Variant("flash/backward_queries.cu", threads, walk_bytes, walk)
         else:
             staging = ELEMENT_BYTES * tile.queries * self._depth
-            self.variants["finish"] = Variant("flash/backward_finish.cu", threads, staging, shared)
+            self.variants["finish"] = Variant("flash/backward_finish.cu", threads, staging, shared, starts_early=True)
         self._bias = None
         if t.bias is not None and "bias_grad" in call.features:
-            self._bias = _BiasGradient(call, t.bias, tile.queries, self._walk_keys)
+            self._bias = BiasGradient(call, t.bias, tile.queries, self._walk_keys)
             defines = (*walk, ("BIAS_GRADIENT_DTYPE", DTYPE_CODES[self._bias.dtype]))
             self.variants["bias"] = Variant("flash/backward_bias.cu", threads, walk_bytes, defines)
         if t.mask is not None:
             self.variants["classify"] = CLASSIFY
 
     def run(
-        self, loaded: Kernels, tensors: Tensors, params: bytes, results: Sequence[Tensor], d_out: Tensor, d_lse: Tensor | None
+        self,
+        loaded: Kernels,
+        tensors: Tensors,
+        params: bytes,
+        results: Sequence[Tensor],
+        d_out: Tensor,
+        d_lse: Tensor | None,
     ) -> Gradients:
-        t, tile, by_query = tensors, self._tile, self._by_query
-        out, lse, statistics = results
-        row_terms = lse.new_empty((by_query.blocks, _ROW_TERM_PLANES, tile.queries))
-        query_sums = None if self._deterministic else lse.new_empty((by_query.blocks, tile.queries * self._depth))
-        d_q, d_k, d_v = empty_dense(t.q), self._key_gradient(t.k), self._key_gradient(t.v)
-        common = params + _GRADIENTS.pack(
-            *map(address, (out, d_out, lse, d_lse, statistics, row_terms, query_sums, d_q, d_k, d_v)),
-            *[stride for tensor in (out, d_out, d_q, d_k, d_v) for stride in row_strides(tensor)],
-            by_query.tiles,
+        t, tile, by_query, by_key = tensors, self._tile, self._layout.by_query, self._layout.by_key
+        lse, d_q = results[1], empty_dense(t.q)
+        query_sums = (
+            None if self._deterministic else lse.new_empty((by_query.blocks, tile.queries * self._depth))
         )
+        buffers = self._layout.allocate(t, results, d_out, d_lse, d_q, query_sums)
+        common = params + buffers.packed
 
         def tile_map(keys: int) -> tuple[Tensor | None, bytes]:
             return NO_MAP if t.mask is None else map_tiles(loaded["classify"], t.mask, tile.queries, keys)
@@ -95,7 +96,7 @@ class Backward:
         unmasked = common + NO_MAP[1] + by_query.pack()
         loaded["prepare"].launch(by_query.blocks, unmasked)
         _kinds, packed_map = tile_map(tile.keys)
-        loaded["backward"].launch(self._by_key.blocks, common + packed_map + self._by_key.pack())
+        tile.launch(loaded["backward"], by_key, t, d_out, common + packed_map)
         if (self._deterministic or self._bias) and self._walk_keys != tile.keys:
             _kinds, packed_map = tile_map(self._walk_keys)
         walking = common + packed_map + by_query.pack()
@@ -105,44 +106,6 @@ class Backward:
             loaded["finish"].launch(by_query.blocks, unmasked)
         del query_sums
 
-        d_sinks = None
-        if t.sinks is not None:
-            by_head = row_terms.view(-1, self._call.heads, by_query.tiles, _ROW_TERM_PLANES, tile.queries)
-            d_sinks = by_head[:, :, :, _SINK_PLANE].sum((0, 2, 3))
-        d_bias = self._bias.run(loaded, walking) if self._bias else None
-        return Gradients(d_q, self._summed(d_k, t.k), self._summed(d_v, t.v), d_bias, d_sinks)
-
-    def _key_gradient(self, like: Tensor) -> Tensor:
-        batch, heads, length, width = like.shape
-        return empty_dense(like) if self._parts == 1 else like.new_empty((batch, heads * self._parts, length, width))
-
-    def _summed(self, parts: Tensor, like: Tensor) -> Tensor:
-        return parts if self._parts == 1 else torch.sum(parts.unflatten(1, (-1, self._parts)), 2, out=empty_dense(like))
-
-
-def _group_parts(call: Call, blocks: int, wanted: int) -> int:
-    """Return into how few parts each group of query heads must be split to give `wanted` blocks."""
-    group = call.heads // call.kv_heads
-    return next((parts for parts in range(1, group) if group % parts == 0 and blocks * parts >= wanted), group)
-
-
-class _BiasGradient:
-    """Decides which broadcast axes csrc/flash/backward_bias.cu sums, and sums the rest."""
-
-    def __init__(self, call: Call, bias: Tensor, tile_queries: int, tile_keys: int) -> None:
-        self._bias_shape, self._device = bias.shape, bias.device
-        full = (call.batch, call.heads, call.q_len, call.kv_len)
-        tile = (1, 1, tile_queries, tile_keys)
-        summed = [size == 1 for size in bias.shape]
-        if summed[2] or summed[3]:
-            # What is left is linear in length, so it can stay apart by row and head, which makes more blocks.
-            summed[:2] = False, False
-        self._shape = tuple(min(size, edge) if s else size for size, edge, s in zip(full, tile, summed, strict=True))
-        self._repeats = [ceil_div(size, edge) if s else 1 for size, edge, s in zip(full, tile, summed, strict=True)]
-        self._blocks = math.prod(ceil_div(size, edge) for size, edge in zip(self._shape, tile, strict=True))
-        self.dtype = torch.float32 if summed[2] or summed[3] else bias.dtype
-
-    def run(self, loaded: Kernels, arguments: bytes) -> Tensor:
-        d_bias = torch.empty(self._shape, dtype=self.dtype, device=self._device)
-        loaded["bias"].launch(self._blocks, arguments + _BIAS_GRADIENT.pack(d_bias.data_ptr(), *self._shape, *self._repeats))
-        return d_bias.sum_to_size(self._bias_shape)
+        return self._layout.gradients(
+            t, buffers, d_q, self._bias.run(loaded, walking) if self._bias else None
+        )

@@ -8,7 +8,7 @@ from attn_dispatch._call import FEATURES, Call
 from attn_dispatch._device import Device
 
 from ..runtime import kernels, params
-from ..runtime.passes import KernelPlan
+from ..runtime.passes import BackwardPass, ForwardPass, KernelPlan
 from . import decode
 from .backward import Backward
 from .forward import Forward
@@ -36,10 +36,12 @@ class Fp32Backend(Backend):
     def declines(self, call: Call, tensors: Tensors) -> list[str]:
         return params.size_refusals(call, tensors)
 
-    def prepare(self, call: Call, tensors: Tensors) -> Plan:
-        backward = Backward(call, tensors) if call.training else None
+    def passes(self, call: Call, tensors: Tensors) -> tuple[ForwardPass, BackwardPass | None]:
         forward = decode.decode_pass(call, tensors) if decode.serves(call) else Forward(call, tensors)
-        return KernelPlan(self.name, call, tensors, forward, backward)
+        return forward, Backward(call, tensors) if call.training else None
+
+    def prepare(self, call: Call, tensors: Tensors) -> Plan:
+        return KernelPlan(self.name, call, tensors, *self.passes(call, tensors))
 
 
 BACKEND = Fp32Backend()

@@ -54,7 +54,9 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
     shared_bytes = tile.warps * round_up(4 * tile.rows * (call.value_dim + 2), 16)
     kernel = Variant("fp32/decode.cu", _WARP_SIZE * tile.warps, shared_bytes, defines + own)
     least_keys = 4 * tile.warps * tile.team_keys * _WARP_SIZE // tile.team_lanes
-    return SplitForward(call, t, kernel, defines, tile_rows=tile.rows, resident=tile.resident, least_keys=least_keys)
+    return SplitForward(
+        call, t, kernel, defines, tile_rows=tile.rows, resident=tile.resident, least_keys=least_keys
+    )
 
 
 def _power_of_two(least: int) -> int:

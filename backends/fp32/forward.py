@@ -33,9 +33,13 @@ class Forward:
 
     def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
         mask, tile = tensors.mask, self._tile
-        _kinds, tile_map = NO_MAP if mask is None else map_tiles(loaded["classify"], mask, tile.owned, tile.walked)
+        _kinds, tile_map = (
+            NO_MAP if mask is None else map_tiles(loaded["classify"], mask, tile.owned, tile.walked)
+        )
         planes = tensors.k.new_empty(self._planes_shape) if "split" in loaded else None
         pointer = _POINTER.pack(address(planes))
         if planes is not None:
             loaded["split"].launch(ceil_div(len(planes), _SPLIT_WARPS), params + pointer)
-        loaded["forward"].launch(self._schedule.blocks, params + outputs + tile_map + self._schedule.pack() + pointer)
+        loaded["forward"].launch(
+            self._schedule.blocks, params + outputs + tile_map + self._schedule.pack() + pointer
+        )

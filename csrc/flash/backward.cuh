@@ -1,8 +1,8 @@
-// What the backward kernels share: their arguments, their scratch space and the gradient of the scores.
+// What the backward kernels share: the sums of dQ, and the gradient of the scores.
 #pragma once
 
+#include "backward/arguments.cuh"
 #include "flash/score_tile.cuh"
-#include "primitives/schedule.cuh"
 #include "primitives/softmax.cuh"
 #include "primitives/tile_walk.cuh"
 #include "primitives/tiles.cuh"
@@ -11,18 +11,7 @@ namespace ad {
 
 constexpr int kThreads = THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
-// The same in all kernels of one pass, since scratch space is laid out by tiles of queries.
-constexpr int kBlockQueries = BLOCK_QUERIES;
 constexpr int kDepth = round_up(kHeadDim, DEPTH_MULTIPLE), kValueDepth = round_up(kValueDim, DEPTH_MULTIPLE);
-
-// What the kernels need to know of each query in a tile. Rows past the sequence's end have a log2_sum of
-// +inf, which makes their probabilities zero.
-struct alignas(16) RowTerms {
-  float reference[kBlockQueries];
-  float log2_sum[kBlockQueries];
-  float delta[kBlockQueries];  // sum(out * d_out) - d_lse
-  float d_sink[kBlockQueries];
-};
 
 // A tile of dQ is summed in float32 in the order in which lanes hold it, so that each warp's atomic adds are
 // contiguous: by blocks of 16 rows and 8 columns, row-major.
@@ -56,31 +45,6 @@ struct QuerySums {
   }
 };
 
-struct Gradients {
-  const void *out, *d_out;
-  const float *lse, *d_lse, *statistics;
-  RowTerms* row_terms;
-  QuerySums* query_sums;  // Null in a deterministic pass.
-  void *d_q, *d_k, *d_v;
-  Strides out_strides, d_out_strides, d_q_strides, d_k_strides, d_v_strides;
-  i64 query_tiles;  // In each stream.
-
-  // Where a sequence's first tile lies in row_terms and query_sums.
-  DEVICE i64 first_tile(const Params& p, const Sequence& sequence, int head) const {
-    if (p.in.cu_seqlens_q) {
-      return head * query_tiles + Sequence::first_packed_tile<kBlockQueries>(sequence.q_first, sequence.index);
-    }
-    return (i64(sequence.batch) * p.problem.heads + head) * query_tiles;
-  }
-};
-
-struct BackwardArguments {
-  Params params;
-  Gradients gradients;
-  TileMap map;
-  Schedule schedule;
-};
-
 // This lane's view of RowTerms: by row, or by pairs of columns in a transposed tile.
 template <bool kTransposed>
 struct LaneTerms {
@@ -106,12 +70,12 @@ class ScoreGradient {
       : problem_(s), tile_(tile), lane_(lane) {}
 
   // Turns q.k into probabilities.
-  DEVICE void recompute(Scores& scores, bool mixed) {
+  DEVICE void recompute(Scores& scores, bool mixed, bool at_edge = true) {
     tile_.squash_all(scores);
     if constexpr (kHasSoftcap) {
       Scores::each([&](int r, int c) { slope_.at(r, c) = fmaf(-scores.at(r, c), scores.at(r, c), 1); });
     }
-    tile_.finish(scores, mixed);
+    tile_.finish(scores, mixed, at_edge);
     Scores::each([&](int r, int c) {
       scores.at(r, c) = probability(problem_, scores.at(r, c), lane_.get(lane_.terms.reference, r, c),
                                     lane_.get(lane_.terms.log2_sum, r, c));

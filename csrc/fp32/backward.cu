@@ -12,11 +12,15 @@ using Scores = Step::Scores;
 using KeySums = RegisterTile<Scores::kRows, kDepth>;
 using ValueSums = RegisterTile<Scores::kRows, kValueDepth>;
 
+// One for each query, in the order of the LSE. Within each 32 columns, column 4i + j lies at 8j + i: a warp's
+// atomic adds then fill whole sectors.
+struct QuerySums {
+  float column[kDepth];
+};
+
 // Adds dS^T * K to the sums of a tile of queries, a panel of columns at a time. dS is still in shared memory,
 // keys by queries, so here a lane takes four adjacent queries.
-//
-// Within each 32 columns, column 4i + j is summed at 8j + i: a warp's atomic adds then fill whole sectors.
-DEVICE void add_to_query_sums(float* sums, int queries, const KeySource& keys, int first_key) {
+DEVICE void add_to_query_sums(QuerySums* sums, int queries, const KeySource& keys, int first_key) {
   constexpr int kDown = kBlockQueries / 16, kAcross = kWarps / kDown;
   using Part = RegisterTile<16, kDepth <= 32 * kAcross ? 32 : 64>;
   using Weights = SharedWeights<Scores>;
@@ -39,7 +43,7 @@ DEVICE void add_to_query_sums(float* sums, int queries, const KeySource& keys, i
         add_outer_product(part, [&](int r) { return a.at[r]; }, right.address(key, 0));
       }
     });
-    float* own = sums + query * kDepth + panel + warp_column + lane_column() / 4;
+    float* own = sums[query].column + panel + warp_column + lane_column() / 4;
     Part::each([&](int r, int c) {
       if (query + r < queries && (kDepth % kPanel == 0 || panel + warp_column + c / 4 * 32 < kDepth)) {
         atomic_accumulate(own + r * kDepth + c / 4 * 32 + c % 4 * 8, part.at[r][c]);
@@ -71,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) fp32_bac
       add_weighted(d_k, step.gradient, query_rows);
       if constexpr (kSumsQueries) {
         const i64 index = p.problem.lse.offset(sequence.batch, head, sequence.q_first + first_query);
-        add_to_query_sums(g.query_sums + index * kDepth, sequence.q_len - first_query, step.keys, work.first);
+        add_to_query_sums(g.query_sums + index, sequence.q_len - first_query, step.keys, work.first);
       }
     }
   }

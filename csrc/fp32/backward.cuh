@@ -1,51 +1,16 @@
-// What the backward kernels share: their arguments, their scratch space and the gradient of the scores.
+// What the backward kernels share: the gradient of the scores.
 #pragma once
 
+#include "backward/arguments.cuh"
 #include "fp32/products.cuh"
 #include "fp32/score_tile.cuh"
-#include "primitives/schedule.cuh"
 #include "primitives/softmax.cuh"
 #include "primitives/tile_walk.cuh"
 
 namespace ad {
 
-// The same in all kernels of one pass, since scratch space is laid out by tiles of queries.
-constexpr int kBlockQueries = BLOCK_QUERIES, kBlockKeys = BLOCK_KEYS;
+constexpr int kBlockKeys = BLOCK_KEYS;
 constexpr int kDepth = round_up(kHeadDim, 32), kValueDepth = round_up(kValueDim, 32);
-
-// What the kernels need to know of each query in a tile. Rows past the sequence's end have a log2_sum of
-// +inf, which makes their probabilities zero.
-struct alignas(16) RowTerms {
-  float reference[kBlockQueries];
-  float log2_sum[kBlockQueries];
-  float delta[kBlockQueries];  // sum(out * d_out) - d_lse
-  float d_sink[kBlockQueries];
-};
-
-struct Gradients {
-  const void *out, *d_out;
-  const float *lse, *d_lse, *statistics;
-  RowTerms* row_terms;
-  float* query_sums;  // kDepth for each query, in the order of the LSE. Null in a deterministic pass.
-  void *d_q, *d_k, *d_v;
-  Strides out_strides, d_out_strides, d_q_strides, d_k_strides, d_v_strides;
-  i64 query_tiles;  // In each stream.
-
-  // Where a sequence's first tile lies in row_terms.
-  DEVICE i64 first_tile(const Params& p, const Sequence& sequence, int head) const {
-    if (p.in.cu_seqlens_q) {
-      return head * query_tiles + Sequence::first_packed_tile<kBlockQueries>(sequence.q_first, sequence.index);
-    }
-    return (i64(sequence.batch) * p.problem.heads + head) * query_tiles;
-  }
-};
-
-struct BackwardArguments {
-  Params params;
-  Gradients gradients;
-  TileMap map;
-  Schedule schedule;
-};
 
 // One tile of queries against one tile of keys. With kTransposed the block owns the keys, else the queries.
 template <bool kTransposed>

@@ -5,7 +5,7 @@
 namespace ad {
 
 using Step = ScoreGradient<false>;
-using QuerySums = RegisterTile<Step::Scores::kRows, kDepth>;
+using QueryGradient = RegisterTile<Step::Scores::kRows, kDepth>;
 
 extern "C" __global__ void __launch_bounds__(kThreads) fp32_backward_queries(const BackwardArguments args) {
   const Params& p = args.params;
@@ -15,14 +15,14 @@ extern "C" __global__ void __launch_bounds__(kThreads) fp32_backward_queries(con
   const Sequence& sequence = work.sequence;
   const TileWalk walk = TileWalk::over_keys(args.map, sequence.batch, work.head, work.slot,
                                             sequence.keys_of(work.span()).tiles<kBlockKeys>());
-  QuerySums d_q;
+  QueryGradient d_q;
   for (int tile = walk.first(); walk.has(tile); tile = walk.after(tile)) {
     const Step step(args, sequence, work.head, work.first / kBlockQueries, tile * kBlockKeys, walk.is_mixed(tile), true);
-    WeightedRows<QuerySums, Step::Scores, KeySource> key_rows(step.keys, tile * kBlockKeys);
+    WeightedRows<QueryGradient, Step::Scores, KeySource> key_rows(step.keys, tile * kBlockKeys);
     add_weighted(d_q, step.gradient, key_rows);
   }
 
-  const int warp_first = threadIdx.x / kWarpSize * QuerySums::kRows;
+  const int warp_first = threadIdx.x / kWarpSize * QueryGradient::kRows;
   d_q.store<kHeadDim>(
       rows_of<Element>(g.d_q, g.d_q_strides, sequence.batch, work.head, sequence.q_first + work.first + warp_first),
       work.rows() - warp_first);

@@ -1,28 +1,32 @@
-// Before the backward pass: gathers each query's terms, and zeros the sums of dQ.
-#include "flash/backward.cuh"
+// Before the backward pass: gathers each query's terms, and zeros ZEROED_DEPTH sums of dQ for each row of a tile.
+#include "backward/arguments.cuh"
+#include "primitives/scores.cuh"
 
 namespace ad {
 
+constexpr int kThreads = THREADS;
+constexpr int kChunkElements = sizeof(Chunk) / sizeof(Element);
 constexpr int kRowLanes = 8;  // Together they read 128 contiguous bytes of a row.
 
 DEVICE float row_product(const Element* a, const Element* b, bool valid) {
-  using Eight = Vector<Element, kChunkElements>;
+  using Piece = Vector<Element, kChunkElements>;
   float sum = 0;
 #pragma unroll
   for (int step = 0; step < kValueDim / kChunkElements; step += kRowLanes) {
     const int chunk = step + threadIdx.x % kRowLanes;
     const bool real = valid && chunk < kValueDim / kChunkElements;
-    const Eight x = real ? reinterpret_cast<const Eight*>(a)[chunk] : Eight{};
-    const Eight y = real ? reinterpret_cast<const Eight*>(b)[chunk] : Eight{};
+    const Piece x = real ? reinterpret_cast<const Piece*>(a)[chunk] : Piece{};
+    const Piece y = real ? reinterpret_cast<const Piece*>(b)[chunk] : Piece{};
 #pragma unroll
     for (int i = 0; i < kChunkElements; ++i) sum = fmaf(to_float(x.at[i]), to_float(y.at[i]), sum);
   }
   return sum;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) flash_backward_prepare(const BackwardArguments args) {
+extern "C" __global__ void __launch_bounds__(kThreads) backward_prepare(const BackwardArguments args) {
   const Params& p = args.params;
   const Gradients& g = args.gradients;
+  wait_for_previous_kernel();
   const Work<Along::kQueries, kBlockQueries> work(p, args.schedule, blockIdx.x);
   const Sequence& sequence = work.sequence;
   const i64 tile = work.stream * g.query_tiles + work.slot;
@@ -63,8 +67,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) flash_backward_prepare(co
   }
 
   if (g.query_sums && work.rows() > 0) {
-    Chunk* sums = reinterpret_cast<Chunk*>(g.query_sums + tile);
-    for (int i = threadIdx.x; i < sizeof(QuerySums) / sizeof(Chunk); i += kThreads) sums[i] = Chunk{};
+    constexpr int kChunks = kBlockQueries * ZEROED_DEPTH * sizeof(float) / sizeof(Chunk);
+    Chunk* sums = reinterpret_cast<Chunk*>(g.query_sums) + tile * kChunks;
+    for (int i = threadIdx.x; i < kChunks; i += kThreads) sums[i] = Chunk{};
   }
 }
 
