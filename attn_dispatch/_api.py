@@ -168,7 +168,7 @@ def _autocast(tensor: Any) -> Any:
 
 def _with_seed(tensors: Tensors) -> Tensors:
     """Draw the dropout seed on the device, where a replayed CUDA graph draws it again."""
-    return Tensors(*tensors[:-1], torch.randint(2**62, (), device=tensors.q.device))  # type: ignore[arg-type]
+    return Tensors(*list(tensors)[:-1], torch.randint(2**62, (), device=tensors.q.device))  # type: ignore[arg-type]
 
 
 def _run_eagerly(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:

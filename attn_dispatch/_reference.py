@@ -90,6 +90,9 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> tuple[Tensor,
     scores = q @ k.mT * scale
     if not scores.isfinite().all():  # float16 overflowed.
         scores = q.to(wide) @ k.to(wide).mT * scale
+        if scores.requires_grad:
+            # Only the scores need the range. Their gradient is still rounded, as it is without an overflow.
+            scores.register_hook(lambda grad: grad.to(q.dtype).to(wide))
     scores = scores.to(wide)
     if options.get("softcap"):
         scores = options["softcap"] * torch.tanh(scores / options["softcap"])

@@ -1,5 +1,7 @@
 """`flash`: our own FlashAttention kernels, for NVIDIA GPUs from sm_80 on."""
 
+import dataclasses
+
 import torch
 
 from attn_dispatch._arguments import Tensors
@@ -8,38 +10,48 @@ from attn_dispatch._call import FEATURES, Call
 from attn_dispatch._device import Device
 
 from ..runtime import kernels, params
-from ..runtime.passes import KernelPlan
-from . import decode
+from ..runtime.passes import ForwardPass, KernelPlan
+from . import decode, hopper
 from .backward import Backward
+from .tiles import WIDEST_HEAD
 from .forward import Forward
+from .hopper_forward import MAX_HEAD_DIM, HopperForward
 
 _SUPPORT = Support(
     devices=("cuda",),
     min_arch=80,
     dtypes=(torch.float16, torch.bfloat16),
-    max_head_dim=256,
+    max_head_dim=WIDEST_HEAD,
     features=frozenset(FEATURES),
     backward=True,
     alignment=16,
 )
+_HOPPER_SUPPORT = dataclasses.replace(_SUPPORT, max_head_dim=MAX_HEAD_DIM)
 
 
 class FlashBackend(Backend):
     name = "flash"
 
     def support(self, device: Device) -> Support:
-        return _SUPPORT
+        return _HOPPER_SUPPORT if device.arch == device.real_arch == 90 else _SUPPORT
 
     def unavailable(self, device: Device) -> str | None:
         return kernels.unavailable(device)
 
     def declines(self, call: Call, tensors: Tensors) -> list[str]:
+        if max(call.head_dim, call.value_dim) > WIDEST_HEAD and (call.training or not hopper.serves(call, tensors)):
+            return [f"takes head dims over {WIDEST_HEAD} only in inference, with neither pages nor 8-bit values"]
         return params.size_refusals(call, tensors)
 
     def prepare(self, call: Call, tensors: Tensors) -> Plan:
         backward = Backward(call, tensors) if call.training else None
-        forward = decode.decode_pass(call, tensors) if decode.serves(call) else Forward(call, tensors)
-        return KernelPlan(self.name, call, tensors, forward, backward)
+        return KernelPlan(self.name, call, tensors, _forward_pass(call, tensors), backward)
+
+
+def _forward_pass(call: Call, tensors: Tensors) -> ForwardPass:
+    if decode.serves(call):
+        return decode.decode_pass(call, tensors)
+    return HopperForward(call, tensors) if hopper.serves(call, tensors) else Forward(call, tensors)
 
 
 BACKEND = FlashBackend()

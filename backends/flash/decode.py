@@ -8,7 +8,7 @@ from attn_dispatch._call import Call
 from ..runtime.kernels import Variant
 from ..runtime.params import round_up, variant_defines
 from ..runtime.split import MAX_QUERIES, SplitForward
-from .tiles import blocks_that_fit
+from .tiles import WIDEST_HEAD, blocks_that_fit
 
 
 class DecodeTile(NamedTuple):
@@ -27,7 +27,7 @@ class DecodeTile(NamedTuple):
 
 
 def serves(call: Call) -> bool:
-    return call.q_len <= MAX_QUERIES and not call.dropout_p and max(call.head_dim, call.value_dim) <= 256
+    return call.q_len <= MAX_QUERIES and not call.dropout_p and max(call.head_dim, call.value_dim) <= WIDEST_HEAD
 
 
 def decode_tile(call: Call, element_bytes: int) -> DecodeTile:

@@ -34,6 +34,20 @@ def call(function: str, *arguments: object) -> None:
         raise _error(function, status)
 
 
+def call_on(ordinal: int, function: str, *arguments: object) -> None:
+    """Like `call`, for a function that needs the context of torch's current GPU."""
+    if status := getattr(_library(), function)(*arguments):
+        _retry_with_context(ordinal, status, function, *arguments)
+
+
+def _retry_with_context(ordinal: int, status: int, function: str, *arguments: object) -> None:
+    if status != _ERROR_INVALID_CONTEXT:
+        raise _error(function, status)
+    # A new thread has no context until torch's first real CUDA call on it.
+    call("cuCtxSetCurrent", _primary_context(ordinal))
+    call(function, *arguments)
+
+
 def _error(function: str, status: int) -> Exception:
     name, text = ctypes.c_char_p(), ctypes.c_char_p()
     _library().cuGetErrorName(status, ctypes.byref(name))
@@ -71,7 +85,7 @@ class Kernel:
     def __init__(
         self, image: bytes, name: str, ordinal: int, *, threads: int, shared_bytes: int, starts_early: bool
     ) -> None:
-        self._name, self._ordinal, self._threads, self._shared_bytes = name, ordinal, threads, shared_bytes
+        self._ordinal, self._threads, self._shared_bytes = ordinal, threads, shared_bytes
         self._attributes = (ctypes.addressof(_EARLY_START), 1) if starts_early else (0, 0)
         self._launch = _library().cuLaunchKernelEx
         module, self._function = ctypes.c_void_p(), ctypes.c_void_p()
@@ -85,10 +99,5 @@ class Kernel:
         stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
         config = _LAUNCH_CONFIG.pack(blocks, 1, 1, self._threads, 1, 1, self._shared_bytes, stream, *self._attributes)
         parameters = ctypes.byref(ctypes.c_char_p(arguments))
-        status = self._launch(config, self._function, parameters, None)
-        if status == _ERROR_INVALID_CONTEXT:
-            # A new thread has no context until torch's first real CUDA call on it.
-            call("cuCtxSetCurrent", _primary_context(self._ordinal))
-            status = self._launch(config, self._function, parameters, None)
-        if status:
-            raise _error(f"launching {self._name}", status)
+        if status := self._launch(config, self._function, parameters, None):
+            _retry_with_context(self._ordinal, status, "cuLaunchKernelEx", config, self._function, parameters, None)

@@ -80,7 +80,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_fo
     multiply_add<kBlockKeys>(output, to_fragments(scores), right(v_tile));
   }
 
-  softmax.finish(output, p, args.outputs, sequence, work.head, first_query);
+  float normalizers[Scores::kLaneRows];
+  softmax.finish(normalizers, p, args.outputs, sequence, work.head, first_query);
+  output.scale_rows(normalizers);
   __syncthreads();
   const auto out = rows_of<Element>(args.outputs.out, args.outputs.strides, sequence.batch, work.head,
                                     sequence.q_first + first_query);

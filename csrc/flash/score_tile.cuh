@@ -37,7 +37,8 @@ class ScoreTile {
     }
   }
 
-  DEVICE void finish(Scores& scores, bool mixed) const {
+  // A caller that knows the tile to lie inside every row's window can say so with `at_edge`.
+  DEVICE void finish(Scores& scores, bool mixed, bool at_edge = true) const {
     if constexpr (kScalesScores) {
       const float distance = HeadScores::distance(sequence_, query_, key_);
       Scores::each([&](int r, int c) {
@@ -50,7 +51,7 @@ class ScoreTile {
         if (!head_.mask.at(query_ + query_step(r, c), key_, key_step(r, c))) scores.at(r, c) = -infinity();
       });
     }
-    if (!sequence_.sees_all({first_query_, first_query_ + kQueries}, {first_key_, first_key_ + kKeys})) {
+    if (at_edge && !sequence_.sees_all({first_query_, first_query_ + kQueries}, {first_key_, first_key_ + kKeys})) {
       hide_outside_window(scores);
     }
   }

@@ -64,13 +64,11 @@ class WarpSoftmax {
   // Each lane has summed its own columns only.
   DEVICE RowSoftmax whole_row(int r) const { return {row_[r].reference, quad_sum(row_[r].sum)}; }
 
-  // Normalises the output, and saves the statistics of the rows from `first_query` on.
-  template <class Output>
-  DEVICE void finish(Output& output, const Params& p, const Outputs& outputs, const Sequence& sequence, int head,
+  // Gives the factors that normalise the output, and saves the statistics of the rows from `first_query` on.
+  DEVICE void finish(float (&factor)[kLaneRows], const Params& p, const Outputs& outputs, const Sequence& sequence, int head,
                      int first_query) const {
     const Problem& s = p.problem;
     const float sink = load_sink(p, head);
-    float factor[kLaneRows];
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       const RowTotals totals = whole_row(r).finish(s, sink);
@@ -80,7 +78,11 @@ class WarpSoftmax {
         totals.save(outputs, s, s.lse.offset(sequence.batch, head, sequence.q_first + query));
       }
     }
-    output.scale_rows(factor);
+  }
+
+  DEVICE void reset() {
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) row_[r] = {};
   }
 
  private:

@@ -12,6 +12,7 @@ import hashlib
 import os
 import platform
 import shutil
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -22,7 +23,7 @@ import torch
 import attn_dispatch
 from attn_dispatch import _registry
 from attn_dispatch._device import absent_gpu
-from attn_dispatch.backends.runtime import kernels
+from attn_dispatch.backends.runtime import kernels, tensor_map
 
 HERE = Path(__file__).parent
 CSRC = HERE.parent.parent / "csrc"
@@ -87,6 +88,13 @@ class EmulatedBackend(attn_dispatch.Backend):
             return self._real.prepare(dataclasses.replace(call, device=self._gpu), tensors)
 
 
+def _encode_tensor_map(address, shape, strides, box_rows, ordinal):
+    assert address % 16 == 0
+    assert box_rows <= 256
+    assert all(stride % 8 == 0 for stride in strides[:3])
+    return struct.pack("Q9q48x", address, *shape, *strides, box_rows)
+
+
 def emulated_name(backend, arch):
     return f"emulated-{backend}-{arch}"
 
@@ -106,6 +114,7 @@ def emulating(backend, arch):
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [changed() for changed in _registry.on_change])
         stack.enter_context(mock.patch.dict(_registry._loaders()))
+        stack.enter_context(mock.patch.object(tensor_map, "_encode", _encode_tensor_map))
         for owner, name in allocators:
             stack.enter_context(mock.patch.object(owner, name, poisoned(getattr(owner, name))))
         attn_dispatch.register_backend(EmulatedBackend(backend, arch))

@@ -1,0 +1,55 @@
+"""What the Hopper passes share: which calls they serve, and how their persistent kernels are launched."""
+
+import struct
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from attn_dispatch._arguments import Tensors
+from attn_dispatch._call import Call
+
+from ..runtime.driver import Kernel
+from ..runtime.params import Schedule, round_up
+from ..runtime.tensor_map import MAP_ALIGNMENT, MAX_STRIDE_BYTES, PANEL_COLUMNS, tensor_map
+from .tiles import ELEMENT_BYTES
+
+GROUP_THREADS, GROUP_ROWS = 128, 64
+# Barriers, tile notes and items, after the tiles in shared memory.
+CONTROL_BYTES = 1024
+
+_COUNTER = struct.Struct("Q")
+_NO_COUNTER = _COUNTER.pack(0)
+# With any of these, some tiles take much longer than others.
+_UNEVEN = frozenset({"causal", "window", "mask", "kv_starts", "kv_lens", "packed"})
+
+
+def serves(call: Call, t: Tensors) -> bool:
+    """The TMA copies whole boxes as they are stored, so pages and 8-bit values take the mma.sync kernels."""
+    return (
+        call.device.arch == call.device.real_arch == 90
+        and t.block_table is None
+        and t.k_scale is None
+        and ELEMENT_BYTES * max(*t.q.stride(), *t.k.stride(), *t.v.stride()) <= MAX_STRIDE_BYTES
+    )
+
+
+def row_bytes(columns: int) -> int:
+    return ELEMENT_BYTES * round_up(columns, PANEL_COLUMNS)
+
+
+class PersistentLaunch:
+    """Launches a block on each multiprocessor, to share the schedule's items."""
+
+    def __init__(self, call: Call, schedule: Schedule) -> None:
+        self._blocks = min(schedule.blocks, call.device.multiprocessors)
+        self._schedule = schedule.pack()
+        self._counted = schedule.blocks > self._blocks and not _UNEVEN.isdisjoint(call.features)
+        self._device = call.torch_device
+
+    def run(self, kernel: Kernel, boxes: Iterable[tuple[Tensor, int]], arguments: bytes) -> None:
+        """The kernel's struct holds a map for each tensor and box height, `arguments`, the schedule and a counter."""
+        counter = torch.zeros(1, dtype=torch.int32, device=self._device) if self._counted else None
+        ticket = _NO_COUNTER if counter is None else _COUNTER.pack(counter.data_ptr())
+        packed = b"".join([*[tensor_map(*box) for box in boxes], arguments, self._schedule, ticket])
+        kernel.launch(self._blocks, packed + bytes(-len(packed) % MAP_ALIGNMENT))

@@ -1,0 +1,93 @@
+"""The forward pass on Hopper."""
+
+import struct
+from typing import NamedTuple
+
+from attn_dispatch._arguments import Tensors
+from attn_dispatch._call import Call
+
+from ..runtime.kernels import Variant
+from ..runtime.mask_map import CLASSIFY, NO_MAP, map_tiles
+from ..runtime.params import ceil_div, query_schedule, variant_defines
+from ..runtime.passes import Kernels
+from .hopper import CONTROL_BYTES, GROUP_ROWS, GROUP_THREADS, PersistentLaunch, row_bytes
+from .tiles import ELEMENT_BYTES
+
+MAX_HEAD_DIM = 512
+# A warpgroup's registers hold this many columns of the output. Wider values take a launch for each slice.
+_WIDEST_SLICE = 256
+_POINTER = struct.Struct("Q")
+
+
+class HopperTile(NamedTuple):
+    groups: int  # Of consumers, with 64 queries each.
+    keys: int
+    stages: int = 2
+    query_stages: int = 2
+    takes_turns: bool = True
+    producer_registers: int = 40
+
+    @property
+    def queries(self) -> int:
+        return self.groups * GROUP_ROWS
+
+    def shared_bytes(self, head_dim: int, value_dim: int) -> int:
+        keys = self.stages * self.keys * (row_bytes(head_dim) + row_bytes(value_dim))
+        return self.query_stages * self.queries * row_bytes(head_dim) + keys + CONTROL_BYTES
+
+
+# By the widest values served, in order of preference; the first that fits is used.
+TILES = {
+    64: [HopperTile(2, 128)],
+    128: [HopperTile(2, 128), HopperTile(2, 128, query_stages=1)],
+    256: [HopperTile(2, 80, query_stages=1)],
+}
+_SMALL = [HopperTile(2, keys, query_stages=1) for keys in (64, 48, 32)]
+
+
+def hopper_tile(call: Call, value_dim: int) -> HopperTile:
+    tiles = [*TILES[min(widest for widest in TILES if value_dim <= widest)], *_SMALL]
+    return next(tile for tile in tiles if tile.shared_bytes(call.head_dim, value_dim) <= call.device.shared_memory)
+
+
+class HopperForward:
+    def __init__(self, call: Call, t: Tensors) -> None:
+        # Slices are equally wide, and may overlap, so that one kernel serves them all.
+        slices = ceil_div(call.value_dim, _WIDEST_SLICE)
+        self._width = ceil_div(call.value_dim, 8 * slices) * 8
+        self._starts = [min(index * self._width, call.value_dim - self._width) for index in range(slices)]
+        self._tile = tile = hopper_tile(call, self._width)
+        self._launch = PersistentLaunch(call, query_schedule(call, t, tile.queries))
+        defines = dict(
+            variant_defines(call, t),
+            VALUE_DIM=self._width,
+            BLOCK_KEYS=tile.keys,
+            STAGES=tile.stages,
+            QUERY_STAGES=tile.query_stages,
+            TAKES_TURNS=tile.takes_turns,
+            PRODUCER_REGISTERS=tile.producer_registers,
+        )
+        self.variants = {
+            "forward": Variant(
+                "hopper/forward.cu",
+                (tile.groups + 1) * GROUP_THREADS,
+                tile.shared_bytes(call.head_dim, self._width),
+                tuple(defines.items()),
+                starts_early=True,
+                arch_specific=True,
+            )
+        }
+        if t.mask is not None:
+            self.variants["classify"] = CLASSIFY
+
+    def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
+        t, tile = tensors, self._tile
+        _kinds, tile_map = NO_MAP if t.mask is None else map_tiles(loaded["classify"], t.mask, tile.queries, tile.keys)
+        for start in self._starts:
+            v, own_outputs = t.v, outputs
+            if len(self._starts) > 1:
+                v = v.narrow(3, start, self._width)
+                out = _POINTER.unpack_from(outputs)[0] + ELEMENT_BYTES * start
+                own_outputs = _POINTER.pack(out) + outputs[_POINTER.size :]
+            boxes = ((t.q, tile.queries), (t.k, tile.keys), (v, tile.keys))
+            self._launch.run(loaded["forward"], boxes, params + own_outputs + tile_map)
