@@ -26,8 +26,8 @@ DEVICE void add_to_query_sums(QuerySums* sums, int queries, const KeySource& key
   using Weights = SharedWeights<Scores>;
   constexpr int kPanel = kAcross * Part::kColumns;
   using Stream = RowStream<kPanel, Weights::kBytes, KeySource>;
-  const int warp = threadIdx.x / kWarpSize;
-  const int query = warp % kDown * 16 + 4 * lane_row(), warp_column = warp / kDown * Part::kColumns;
+  const Lane lane;
+  const int query = lane.warp % kDown * 16 + 4 * lane.row, warp_column = lane.warp / kDown * Part::kColumns;
 
 #pragma unroll 1
   for (int panel = 0; panel < kDepth; panel += kPanel) {
@@ -36,14 +36,14 @@ DEVICE void add_to_query_sums(QuerySums* sums, int queries, const KeySource& key
     __syncthreads();
     for_each_slab<kBlockKeys / Stream::kDepth>(stream, [&](int step, int buffer) {
       const Weights::Slabs left{Weights::slabs().address(step * Stream::kDepth, query)};
-      const Stream::Slab right{stream.slab(buffer).address(0, warp_column + lane_column())};
+      const Stream::Slab right{stream.slab(buffer).address(0, warp_column + lane.column)};
 #pragma unroll
       for (int key = 0; key < Stream::kDepth; ++key) {
         const Quad a = shared_at<Quad>(left.address(key, 0));
         add_outer_product(part, [&](int r) { return a.at[r]; }, right.address(key, 0));
       }
     });
-    float* own = sums[query].column + panel + warp_column + lane_column() / 4;
+    float* own = sums[query].column + panel + warp_column + lane.column / 4;
     Part::each([&](int r, int c) {
       if (query + r < queries && (kDepth % kPanel == 0 || panel + warp_column + c / 4 * 32 < kDepth)) {
         atomic_accumulate(own + r * kDepth + c / 4 * 32 + c % 4 * 8, part.at[r][c]);
@@ -80,10 +80,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) fp32_bac
     }
   }
 
-  const int warp_first = threadIdx.x / kWarpSize * Scores::kRows;
-  const int first_row = sequence.k_first + work.first + warp_first, count = work.rows() - warp_first;
-  d_k.store<kHeadDim>(rows_of<Element>(g.d_k, g.d_k_strides, sequence.batch, work.head, first_row), count);
-  d_v.store<kValueDim>(rows_of<Element>(g.d_v, g.d_v_strides, sequence.batch, work.head, first_row), count);
+  const int first_row = sequence.k_first + work.first;
+  d_k.store<kHeadDim>(rows_of<Element>(g.d_k, g.d_k_strides, sequence.batch, work.head, first_row), work.rows());
+  d_v.store<kValueDim>(rows_of<Element>(g.d_v, g.d_v_strides, sequence.batch, work.head, first_row), work.rows());
 }
 
 }  // namespace ad

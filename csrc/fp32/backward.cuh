@@ -31,7 +31,7 @@ struct ScoreGradient {
     const Params& p = args.params;
     const Problem& s = p.problem;
     const ValueSource values{p, sequence, keys.kv_head, keys.valid};
-    const int first_query = query_tile * kBlockQueries, warp_first = threadIdx.x / kWarpSize * Scores::kRows;
+    const int first_query = query_tile * kBlockQueries;
     if constexpr (kTransposed) {
       add_dots(weights, keys, first_key, queries, first_query);
       add_dots(gradient, values, first_key, d_out, first_query);
@@ -40,13 +40,14 @@ struct ScoreGradient {
       add_dots(gradient, d_out, first_query, values, first_key);
     }
 
+    const Lane lane;
     const RowTerms& terms = args.gradients.row_terms[args.gradients.first_tile(p, sequence, head) + query_tile];
     const auto term = [&](const float (&plane)[kBlockQueries], int r, int c) {
-      return kTransposed ? reinterpret_cast<const Quad&>(plane[lane_column() + column_step(c & ~3)]).at[c % 4]
-                         : plane[warp_first + lane_row() + row_step(r)];
+      if constexpr (!kTransposed) return plane[Scores::block_row(lane) + row_step(r)];
+      const Quad four = reinterpret_cast<const Quad&>(plane[lane.column + column_step(c & ~3)]);
+      return four.at[c % 4];
     };
-    const ScoreTile<Scores, kTransposed> tile(p, sequence, head, first_query + (kTransposed ? 0 : warp_first),
-                                              first_key + (kTransposed ? warp_first : 0));
+    const ScoreTile<Scores, kTransposed> tile(p, sequence, head, first_query, first_key, lane);
     tile.squash_all(weights);
     u64 kept = 0;
     static_assert(Scores::kLaneRows * Scores::kLaneColumns <= 64);

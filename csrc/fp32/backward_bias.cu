@@ -16,8 +16,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) fp32_backward_bias(const 
       Scores::each([&](int r, int c) { sum.at[r][c] += step.gradient.at[r][c]; });
     }
   });
-  const int row = threadIdx.x / kWarpSize * Scores::kRows + lane_row();
-  Scores::each([&](int r, int c) { own.store(row + row_step(r), lane_column() + column_step(c), sum.at[r][c]); });
+  const Lane lane;
+  const int row = Scores::block_row(lane);
+  Scores::each([&](int r, int c) { own.store(row + row_step(r), lane.column + column_step(c), sum.at[r][c]); });
 }
 
 }  // namespace ad

@@ -22,10 +22,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) fp32_backward_queries(con
     add_weighted(d_q, step.gradient, key_rows);
   }
 
-  const int warp_first = threadIdx.x / kWarpSize * QueryGradient::kRows;
   d_q.store<kHeadDim>(
-      rows_of<Element>(g.d_q, g.d_q_strides, sequence.batch, work.head, sequence.q_first + work.first + warp_first),
-      work.rows() - warp_first);
+      rows_of<Element>(g.d_q, g.d_q_strides, sequence.batch, work.head, sequence.q_first + work.first),
+      work.rows());
 }
 
 }  // namespace ad

@@ -44,10 +44,11 @@ DEVICE void take_int8_dots(Scores& scores, const QueryPlanes* planes, int first_
     const PackedSource query_bytes{[&](int index) { return plane ? query(index)->low : query(index)->high; }};
     add_dots(sums, query_bytes, first_query, key_bytes, first_key);
   }
-  const int own_query = first_query + threadIdx.x / kWarpSize * Scores::kRows + lane_row();
+  const Lane lane;
+  const int own_query = first_query + Scores::block_row(lane);
   float key_scale[Scores::kLaneColumns];
   Scores::each([&](int r, int c) {
-    if (r == 0) key_scale[c] = keys.scale(keys.place(first_key + lane_column() + column_step(c)));
+    if (r == 0) key_scale[c] = keys.scale(keys.place(first_key + lane.column + column_step(c)));
     scores.at[r][c] = float(sums.at[r][c]) * query(own_query + row_step(r))->unit * key_scale[c];
   });
 }
@@ -78,7 +79,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) fp32_for
   const Work<Along::kQueries, kBlockQueries> work(p, args.schedule, blockIdx.x);
   if (work.rows() <= 0) return;
   const Sequence& sequence = work.sequence;
-  const int first_query = work.first + threadIdx.x / kWarpSize * Scores::kRows;
   const i64 first_total = s.lse.offset(sequence.batch, work.head, sequence.q_first);
 
   const Span seen = sequence.keys_of(work.span());
@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) fp32_for
       add_dots(scores, queries, work.first, keys, first_key);
     }
     WeightedRows<Output, Scores, ValueSource> value_rows(values, first_key);
-    const ScoreTile<Scores> score_tile(p, sequence, work.head, first_query, first_key);
+    const ScoreTile<Scores> score_tile(p, sequence, work.head, work.first, first_key);
     score_tile.squash_all(scores);
     score_tile.finish(scores, walk.is_mixed(tile));
     weigh(scores, rows, output, exponent_scale(s));
@@ -106,18 +106,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) fp32_for
     add_weighted(output, scores, value_rows);
   }
 
+  const Lane lane;
   const float sink = load_sink(p, work.head);
 #pragma unroll
   for (int r = 0; r < Scores::kLaneRows; ++r) {
     rows[r].sum = across_row(rows[r].sum, [](float a, float b) { return a + b; });
     const RowTotals totals = rows[r].finish(s, sink);
     output.scale_row(r, kHasDropout ? totals.normalizer * s.dropout_scale : totals.normalizer);
-    const int query = first_query + lane_row() + row_step(r);
-    if (lane_column() == 0 && query < sequence.q_len) totals.save(args.outputs, s, first_total + query);
+    const int query = work.first + Output::block_row(lane) + row_step(r);
+    if (lane.column == 0 && query < sequence.q_len) totals.save(args.outputs, s, first_total + query);
   }
   output.store<kValueDim>(
-      rows_of<Element>(args.outputs.out, args.outputs.strides, sequence.batch, work.head, sequence.q_first + first_query),
-      sequence.q_len - first_query);
+      rows_of<Element>(args.outputs.out, args.outputs.strides, sequence.batch, work.head, sequence.q_first + work.first),
+      work.rows());
 }
 
 }  // namespace ad

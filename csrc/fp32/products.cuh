@@ -11,7 +11,7 @@ namespace ad {
 template <int kRows, class Source>
 class DepthSlice {
  public:
-  DEVICE DepthSlice(const Source& source, int first) {
+  DEVICE DepthSlice(const Source& source, int first, u32 thread) : thread_(thread) {
     each([&](int i, int row) { rows_[i] = source[first + row]; });
   }
 
@@ -34,17 +34,18 @@ class DepthSlice {
  private:
   static constexpr int kRowsAtOnce = kThreads / 4, kCount = ceil_div(kRows, kRowsAtOnce);
 
-  static DEVICE int depth() { return threadIdx.x % 4 * 4; }
+  DEVICE int depth() const { return thread_ % 4 * 4; }
 
   template <class Visit>
-  static DEVICE void each(Visit visit) {
+  DEVICE void each(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int row = i * kRowsAtOnce + threadIdx.x / 4;
+      const int row = i * kRowsAtOnce + thread_ / 4;
       if (kRows % kRowsAtOnce == 0 || row < kRows) visit(i, row);
     }
   }
 
+  const u32 thread_;
   typename Source::Row rows_[kCount] = {};
   typename Source::Row::Piece pieces_[kCount] = {};
 };
@@ -58,6 +59,7 @@ DEVICE void add_dots(Sums& sums, const Owned& owned, int first_owned, const Walk
   constexpr int kBufferBytes = Left::kSlabBytes + Right::kBytes;
   static_assert(SHARED_BYTES >= 2 * kBufferBytes);
 
+  const Lane lane;
   struct Stream {
     DepthSlice<kOwned, Owned> owned;
     DepthSlice<kWalked, Walked> walked;
@@ -72,12 +74,12 @@ DEVICE void add_dots(Sums& sums, const Owned& owned, int first_owned, const Walk
       owned.store(left(buffer));
       walked.store(right(buffer));
     }
-  } stream{{owned, first_owned}, {walked, first_walked}};
+  } stream{{owned, first_owned, lane.thread}, {walked, first_walked, lane.thread}};
 
   stream.fetch(0);
   __syncthreads();
   for_each_slab<ceil_div(Owned::Row::kWidth, kSlabDepth)>(stream, [&](int, int buffer) {
-    multiply_slab(sums, Stream::left(buffer), threadIdx.x / kWarpSize * Sums::kRows, 0, Stream::right(buffer));
+    multiply_slab(sums, lane, Stream::left(buffer), 0, Stream::right(buffer));
   });
 }
 
@@ -98,28 +100,29 @@ class RowStream {
   static DEVICE Slab slab(int buffer) { return {shared_base() + kOffset + buffer * Slab::kBytes}; }
 
   DEVICE void fetch(int step) {
-    const auto row = source_[first_row_ + step * kDepth + threadIdx.x / kRowLanes];
+    const auto row = source_[first_row_ + step * kDepth + thread_ / kRowLanes];
     each([&](int i, int column) { pieces_[i] = row.template load<kColumns>(first_column_ + column); });
   }
 
   DEVICE void store(int buffer) const {
-    each([&](int i, int column) { store_piece(slab(buffer).address(threadIdx.x / kRowLanes, column), pieces_[i]); });
+    each([&](int i, int column) { store_piece(slab(buffer).address(thread_ / kRowLanes, column), pieces_[i]); });
   }
 
  private:
   static constexpr int kRowLanes = kThreads / kDepth, kAtOnce = 4 * kRowLanes, kCount = ceil_div(kColumns, kAtOnce);
 
   template <class Visit>
-  static DEVICE void each(Visit visit) {
+  DEVICE void each(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const int column = i * kAtOnce + threadIdx.x % kRowLanes * 4;
+      const int column = i * kAtOnce + thread_ % kRowLanes * 4;
       if (kColumns % kAtOnce == 0 || column < kColumns) visit(i, column);
     }
   }
 
   const Source& source_;
   const int first_row_, first_column_;
+  const u32 thread_ = Lane().thread;
   typename Source::Row::Piece pieces_[kCount] = {};
 };
 
@@ -130,10 +133,9 @@ struct SharedWeights {
   static constexpr int kBytes = Weights::kColumns / kSlabDepth * Slabs::kSlabBytes;
 
   static DEVICE Slabs slabs() { return {shared_base()}; }
-  static DEVICE int warp_first() { return threadIdx.x / kWarpSize * Weights::kRows; }
 
-  static DEVICE void store(const Weights& weights) {
-    const Slabs own{slabs().address(warp_first() + lane_row(), lane_column())};
+  static DEVICE void store(const Weights& weights, const Lane& lane) {
+    const Slabs own{slabs().address(Weights::block_row(lane), lane.column)};
     Weights::each([&](int r, int c) {
       if (c % 4 == 0) shared_at<Quad>(own.address(row_step(r), column_step(c))) = weights.template four<float>(r, c);
     });
@@ -149,10 +151,11 @@ template <class Sums, class Weights, class Stream>
 DEVICE void add_weighted(Sums& sums, const Weights& weights, Stream& rows) {
   using Shared = SharedWeights<Weights>;
   constexpr int kDepth = Stream::kDepth;
+  const Lane lane;
   __syncthreads();
-  Shared::store(weights);
+  Shared::store(weights, lane);
   for_each_slab<Weights::kColumns / kDepth>(rows, [&](int step, int buffer) {
-    multiply_slab(sums, Shared::slabs(), Shared::warp_first(), step * kDepth, rows.slab(buffer));
+    multiply_slab(sums, lane, Shared::slabs(), step * kDepth, rows.slab(buffer));
   });
 }
 

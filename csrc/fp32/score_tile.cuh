@@ -11,15 +11,16 @@ namespace ad {
 template <class Scores, bool kTransposed = false>
 class ScoreTile {
  public:
-  DEVICE ScoreTile(const Params& p, const Sequence& sequence, int head, int first_query, int first_key)
+  // The firsts are the block's.
+  DEVICE ScoreTile(const Params& p, const Sequence& sequence, int head, int first_query, int first_key, Lane lane = {})
       : problem_(p.problem),
         sequence_(sequence),
         head_(p, sequence.batch, head),
         dropout_(p, sequence, head),
-        queries_{first_query, first_query + (kTransposed ? Scores::kColumns : Scores::kRows)},
-        keys_{first_key, first_key + (kTransposed ? Scores::kRows : Scores::kColumns)},
-        query_(first_query + (kTransposed ? lane_column() : lane_row())),
-        key_(first_key + (kTransposed ? lane_row() : lane_column())) {}
+        queries_(warp_span(first_query, !kTransposed, lane)),
+        keys_(warp_span(first_key, kTransposed, lane)),
+        query_(queries_.begin + (kTransposed ? lane.column : lane.row)),
+        key_(keys_.begin + (kTransposed ? lane.row : lane.column)) {}
 
   // The first step from dot products to scores. Backward needs its result for the softcap's derivative.
   DEVICE void squash_all(Scores& scores) const {
@@ -58,6 +59,10 @@ class ScoreTile {
   }
 
  private:
+  static DEVICE Span warp_span(int first, bool of_rows, const Lane& lane) {
+    const int begin = of_rows ? first + lane.warp * Scores::kRows : first;
+    return {begin, begin + (of_rows ? Scores::kRows : Scores::kColumns)};
+  }
   static DEVICE constexpr int query_step(int r, int c) { return kTransposed ? column_step(c) : row_step(r); }
   static DEVICE constexpr int key_step(int r, int c) { return kTransposed ? row_step(r) : column_step(c); }
 

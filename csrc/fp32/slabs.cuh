@@ -4,7 +4,6 @@
 #pragma once
 
 #include "fp32/register_tile.cuh"
-#include "primitives/compat.cuh"
 
 namespace ad {
 
@@ -56,12 +55,12 @@ DEVICE void add_outer_product(Sums& sums, Left left, u32 right) {
   }
 }
 
-// Adds left * right. This warp's rows of `left` start at `first_row`, and are used from `first_depth` on.
+// Adds left * right, using `left` from `first_depth` on.
 template <class Sums, int kRows, int kDepth, int kColumns>
-DEVICE void multiply_slab(Sums& sums, LeftSlabs<kRows> left, int first_row, int first_depth,
+DEVICE void multiply_slab(Sums& sums, const Lane& lane, LeftSlabs<kRows> left, int first_depth,
                           RightSlab<kDepth, kColumns> right) {
-  const LeftSlabs<kRows> own_rows{left.address(first_row + lane_row(), first_depth)};
-  const RightSlab<kDepth, kColumns> own_columns{right.address(0, lane_column())};
+  const LeftSlabs<kRows> own_rows{left.address(Sums::block_row(lane), first_depth)};
+  const RightSlab<kDepth, kColumns> own_columns{right.address(0, lane.column)};
 #pragma unroll
   for (int depth = 0; depth < kDepth; depth += 4) {
     Quad a[Sums::kLaneRows];

@@ -1,0 +1,41 @@
+"""Compiles for architectures that this machine lacks."""
+
+import inspect
+
+import pytest
+import torch
+from attn_dispatch.backends.fp32 import BACKEND
+from attn_dispatch.backends.runtime.nvrtc import CompileError, find_nvrtc
+
+import attn_dispatch
+from attn_dispatch._api import _gather
+from attn_dispatch._route import select
+
+
+def nvrtc_for(arch):
+    try:
+        nvrtc = find_nvrtc(arch)
+    except CompileError as error:
+        pytest.skip(str(error))
+    if arch not in nvrtc.architectures:
+        pytest.skip(f"{nvrtc} doesn't know sm_{arch}: pip install nvidia-cuda-nvrtc-cu12")
+    return nvrtc
+
+
+def variants_for(arch, arguments):
+    """Return the kernels that `fp32` would load for these meta tensors, by their job."""
+    defaults = {name: p.default for name, p in inspect.signature(attn_dispatch.attention).parameters.items()}
+    with attn_dispatch.configure(arch=f"sm_{arch}"):
+        call, tensors, _ = select(*_gather(*(defaults | arguments).values()), attn_dispatch.get_config())
+    passes = filter(None, BACKEND.passes(call, tensors))
+    return {job: variant for one in passes for job, variant in one.variants.items()}
+
+
+def meta_call(q_len, dim, *, dtype=torch.float16, kv_dtype=None, grad=False, batch=4, kv_heads=8):
+    with torch.device("meta"):
+        q = torch.empty(batch, 32, q_len, dim, dtype=dtype, requires_grad=grad)
+        k = torch.empty(batch, kv_heads, 4096, dim, dtype=kv_dtype or dtype)
+        scales = (
+            dict.fromkeys(("k_scale", "v_scale"), torch.empty(batch, kv_heads, 4096, 1)) if kv_dtype else {}
+        )
+    return {"q": q, "k": k, "v": k} | scales
