@@ -6,14 +6,13 @@ from attn_dispatch._arguments import Tensors
 from attn_dispatch._call import Call
 
 from ..runtime.kernels import Variant
-from ..runtime.params import ceil_div, round_up, variant_defines
+from ..runtime.params import round_up, variant_defines
 from ..runtime.split import MAX_QUERIES, SplitForward
 
 _WARP_SIZE = 32
-# A lane keeps this many floats of q, and as many of the output.
-_LANE_FLOATS = 64
+_FEWEST_TEAM_LANES = 8
 # Of K, and again of V, that a lane has on their way from memory.
-_LANE_BYTES = 128
+_LANE_BYTES = 64
 
 
 class DecodeTile(NamedTuple):
@@ -34,11 +33,15 @@ def serves(call: Call) -> bool:
 
 def decode_tile(call: Call, element_bytes: int) -> DecodeTile:
     width = _power_of_two(max(call.head_dim, call.value_dim))
-    rows = min(_power_of_two(call.q_len * call.heads // call.kv_heads), 8 if width <= 256 else 4)
-    columns = _LANE_FLOATS // max(rows, 4)
-    lanes = max(ceil_div(width, columns), rows, 4)
-    keys = min(_LANE_BYTES // (columns * element_bytes), lanes, 32 // rows)
-    return DecodeTile(rows, lanes, keys, min(columns * element_bytes, 16))
+    # A lane keeps `rows * columns` floats of q, and as many of the output.
+    columns = max(width // _WARP_SIZE, 8)
+    rows = min(_power_of_two(call.q_len * call.heads // call.kv_heads), 64 // columns)
+    lanes = max(width // columns, _FEWEST_TEAM_LANES)
+    keys = min(_LANE_BYTES // (columns * element_bytes), 32 // rows)
+    # Without dp4a, the planes of q take a register for each byte.
+    unpacks = "int8" in call.features and call.device.arch < 61
+    resident = 3 if rows * columns <= 32 and not unpacks else 2
+    return DecodeTile(rows, lanes, keys, min(columns * element_bytes, 16), resident=resident)
 
 
 def decode_pass(call: Call, t: Tensors) -> SplitForward:

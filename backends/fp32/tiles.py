@@ -6,7 +6,7 @@ from typing import NamedTuple
 from attn_dispatch._call import Call
 
 from ..runtime.kernels import Defines, Variant
-from ..runtime.params import ceil_div, round_up
+from ..runtime.params import round_up
 
 # csrc/fp32/register_tile.cuh has columns in groups of this many.
 COLUMN_MULTIPLE = 32
@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     owned: int
     walked: int
     warps: int
-    resident: int = 1  # Blocks whose registers must fit in one multiprocessor.
+    resident: int = 2  # Blocks whose registers must fit in one multiprocessor.
 
     def variant(self, source: str, defines: Defines, *widths: int) -> Variant:
         """Describe a kernel with this tile, whose weighted sums have these widths."""
@@ -39,19 +39,19 @@ def _row_slab(width: int) -> int:
     return _right_slab(16 if columns <= 128 else 8 if columns <= 256 else 4, columns)
 
 
-# By the widest head dim served. A lane's sums take at most 128 registers.
-FORWARD = {64: Tile(128, 64, 4, 2), 128: Tile(64, 64, 4, 2), 256: Tile(64, 64, 4), 512: Tile(64, 64, 8)}
-# For calls with too few tiles to fill the GPU, and for options whose registers the large tile can't spare.
-SMALL_FORWARD = {128: Tile(64, 64, 4, 2), 512: Tile(32, 64, 4)}
-BACKWARD = {64: Tile(64, 64, 4, 2), 128: Tile(64, 32, 4), 256: Tile(64, 32, 8), 512: Tile(32, 32, 8)}
-_REGISTER_HUNGRY = frozenset({"bias", "mask", "dropout", "paged", "int8", "float8"})
+# By the widest head dim served. A lane has 4 x 8 scores where its sums, at most 128 registers, leave room.
+# With 8 x 8 the forward pass is 6% faster on an H100, but spills registers on Volta and Turing.
+FORWARD = {256: Tile(64, 64, 4), 512: Tile(64, 64, 8, resident=1)}
+BACKWARD = {
+    64: Tile(64, 64, 4),
+    128: Tile(64, 32, 4),
+    256: Tile(64, 32, 8, resident=1),
+    512: Tile(32, 32, 8, resident=1),
+}
 
 
 def forward_tile(call: Call) -> Tile:
-    large = _for_width(FORWARD, call.value_dim)
-    blocks = call.batch * call.heads * ceil_div(call.q_len, large.owned)
-    few = blocks < call.device.multiprocessors * large.resident or call.q_len <= large.owned // 2
-    return _for_width(SMALL_FORWARD, call.value_dim) if few or call.features & _REGISTER_HUNGRY else large
+    return _for_width(FORWARD, call.value_dim)
 
 
 def backward_tile(call: Call) -> Tile:

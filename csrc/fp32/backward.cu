@@ -1,6 +1,6 @@
-// The backward pass in float32 registers. A block owns a tile of keys, keeps their dK and dV in registers, and
-// walks over the queries. Its share of dQ goes out through atomic adds, unless the pass is deterministic; then
-// backward_queries.cu computes dQ.
+// The backward pass in float32 registers. A block owns a tile of keys, keeps their dK and dV in registers,
+// and walks over the queries. Its share of dQ goes out through atomic adds, unless the pass is deterministic;
+// then backward_queries.cu computes dQ.
 #include "fp32/backward.cuh"
 
 namespace ad {
@@ -52,7 +52,8 @@ DEVICE void add_to_query_sums(QuerySums* sums, int queries, const KeySource& key
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) fp32_backward(const BackwardArguments args) {
+extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+    fp32_backward(const BackwardArguments args) {
   const Params& p = args.params;
   const Gradients& g = args.gradients;
   const Work<Along::kKeys, kBlockKeys> work(p, args.schedule, blockIdx.x);
@@ -81,8 +82,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) fp32_bac
   }
 
   const int first_row = sequence.k_first + work.first;
-  d_k.store<kHeadDim>(rows_of<Element>(g.d_k, g.d_k_strides, sequence.batch, work.head, first_row), work.rows());
-  d_v.store<kValueDim>(rows_of<Element>(g.d_v, g.d_v_strides, sequence.batch, work.head, first_row), work.rows());
+  d_k.store<kHeadDim>(rows_of<Element>(g.d_k, g.d_k_strides, sequence.batch, work.head, first_row),
+                      work.rows());
+  d_v.store<kValueDim>(rows_of<Element>(g.d_v, g.d_v_strides, sequence.batch, work.head, first_row),
+                       work.rows());
 }
 
 }  // namespace ad

@@ -15,7 +15,8 @@ constexpr int kDepth = round_up(kHeadDim, 32), kValueDepth = round_up(kValueDim,
 // One tile of queries against one tile of keys. With kTransposed the block owns the keys, else the queries.
 template <bool kTransposed>
 struct ScoreGradient {
-  using Scores = RegisterTile<(kTransposed ? kBlockKeys : kBlockQueries) / kWarps, kTransposed ? kBlockQueries : kBlockKeys>;
+  using Scores = RegisterTile<(kTransposed ? kBlockKeys : kBlockQueries) / kWarps,
+                              kTransposed ? kBlockQueries : kBlockKeys>;
 
   const QuerySource queries;
   const OutputSource d_out;
@@ -23,8 +24,8 @@ struct ScoreGradient {
   Scores weights;   // The probabilities, after dropout.
   Scores gradient;  // Of the final scores or, with `of_dots`, of q.k.
 
-  DEVICE ScoreGradient(const BackwardArguments& args, const Sequence& sequence, int head, int query_tile, int first_key,
-                       bool mixed, bool of_dots)
+  DEVICE ScoreGradient(const BackwardArguments& args, const Sequence& sequence, int head, int query_tile,
+                       int first_key, bool mixed, bool of_dots)
       : queries(args.params.in.q, args.params.problem.q, sequence, head),
         d_out(args.gradients.d_out, args.gradients.d_out_strides, sequence, head),
         keys{args.params, sequence, head / args.params.problem.group, sequence.keys} {
@@ -41,7 +42,8 @@ struct ScoreGradient {
     }
 
     const Lane lane;
-    const RowTerms& terms = args.gradients.row_terms[args.gradients.first_tile(p, sequence, head) + query_tile];
+    const RowTerms& terms =
+        args.gradients.row_terms[args.gradients.first_tile(p, sequence, head) + query_tile];
     const auto term = [&](const float (&plane)[kBlockQueries], int r, int c) {
       if constexpr (!kTransposed) return plane[Scores::block_row(lane) + row_step(r)];
       const Quad four = reinterpret_cast<const Quad&>(plane[lane.column + column_step(c & ~3)]);

@@ -18,7 +18,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) fp32_backward_bias(const 
   });
   const Lane lane;
   const int row = Scores::block_row(lane);
-  Scores::each([&](int r, int c) { own.store(row + row_step(r), lane.column + column_step(c), sum.at[r][c]); });
+  Scores::each(
+      [&](int r, int c) { own.store(row + row_step(r), lane.column + column_step(c), sum.at[r][c]); });
 }
 
 }  // namespace ad

@@ -17,7 +17,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) fp32_backward_queries(con
                                             sequence.keys_of(work.span()).tiles<kBlockKeys>());
   QueryGradient d_q;
   for (int tile = walk.first(); walk.has(tile); tile = walk.after(tile)) {
-    const Step step(args, sequence, work.head, work.first / kBlockQueries, tile * kBlockKeys, walk.is_mixed(tile), true);
+    const Step step(args, sequence, work.head, work.first / kBlockQueries, tile * kBlockKeys,
+                    walk.is_mixed(tile), true);
     WeightedRows<QueryGradient, Step::Scores, KeySource> key_rows(step.keys, tile * kBlockKeys);
     add_weighted(d_q, step.gradient, key_rows);
   }

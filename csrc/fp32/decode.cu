@@ -1,5 +1,5 @@
-// Attention for few queries, at the speed of memory. The query heads of a group are the rows of one tile, so they
-// share one read of K and V. Blocks split the keys, and each block's warps split them again.
+// Attention for few queries, at the speed of memory. The query heads of a group are the rows of one tile, so
+// they share one read of K and V. Blocks split the keys, and each block's warps split them again.
 #include "fp32/decode_team.cuh"
 #include "fp32/planes.cuh"
 #include "primitives/compat.cuh"
@@ -33,7 +33,8 @@ class LaneQueries {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const RowPlace place(args, work, r);
-      const auto row = QuerySource(args.params.in.q, args.params.problem.q, work.sequence, place.head)[place.query];
+      const auto row =
+          QuerySource(args.params.in.q, args.params.problem.q, work.sequence, place.head)[place.query];
 #pragma unroll
       for (int i = 0; i < KeyColumns::kCount; i += 4) {
         const auto piece = row.load<kTeamLanes * kPieceElements>(KeyColumns::column(i));
@@ -84,10 +85,12 @@ class LaneQueries {
   DEVICE int int_dot(const StepRows<false>& keys, int key, int r) const {
     int sum = 0;
 #pragma unroll
-    for (int i = 0; i < KeyColumns::kCount; i += 4) sum = dot_bytes(planes_[r][i / 4].high, keys.word(key, i), sum);
+    for (int i = 0; i < KeyColumns::kCount; i += 4)
+      sum = dot_bytes(planes_[r][i / 4].high, keys.word(key, i), sum);
     sum *= kPlaneRatio;
 #pragma unroll
-    for (int i = 0; i < KeyColumns::kCount; i += 4) sum = dot_bytes(planes_[r][i / 4].low, keys.word(key, i), sum);
+    for (int i = 0; i < KeyColumns::kCount; i += 4)
+      sum = dot_bytes(planes_[r][i / 4].low, keys.word(key, i), sum);
     return sum;
   }
 
@@ -103,7 +106,9 @@ struct WarpResult {
 };
 static_assert(SHARED_BYTES >= kWarps * sizeof(WarpResult));
 
-DEVICE WarpResult& result_of(int warp) { return shared_at<WarpResult>(shared_base() + warp * sizeof(WarpResult)); }
+DEVICE WarpResult& result_of(int warp) {
+  return shared_at<WarpResult>(shared_base() + warp * sizeof(WarpResult));
+}
 
 // A lane's share of the softmax: the state of its own row, and its columns of every row's output.
 class LaneOutput {
@@ -128,7 +133,8 @@ class LaneOutput {
 
   DEVICE void leave(WarpResult& result) {
     softmax_.sum = TeamScores::across_keys(softmax_.sum, [](float a, float b) { return a + b; });
-    if (team_index() == 0 && member_index() % TeamScores::kRowLanes == 0) result.softmax[TeamScores::own_row()] = softmax_;
+    if (team_index() == 0 && member_index() % TeamScores::kRowLanes == 0)
+      result.softmax[TeamScores::own_row()] = softmax_;
     each([&](int r, int i) {
 #pragma unroll
       for (int distance = kTeamLanes; distance < kWarpSize; distance *= 2) {
@@ -153,7 +159,8 @@ class LaneOutput {
 #pragma unroll
     for (int i = 1; i < kLaneScores; ++i) peak = fmaxf(peak, scores[i]);
     if (!__any_sync(kAllLanes, softmax_.must_move(peak, scale))) return;
-    const float own = softmax_.move_to(TeamScores::across_keys(peak, [](float a, float b) { return fmaxf(a, b); }), scale);
+    const float own =
+        softmax_.move_to(TeamScores::across_keys(peak, [](float a, float b) { return fmaxf(a, b); }), scale);
     float factor[kRows];
     each([&](int r, int i) {
       if (i == 0) factor[r] = __shfl_sync(kAllLanes, own, r * TeamScores::kRowLanes);
@@ -199,7 +206,8 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work, int first
       const float raw = kHasSoftcap ? squash<false>(s, scores[i]) : scores[i];
       const float bias = kHasBias ? to_float(head.bias.at(row.query, key)) : 0;
       const bool visible = seen.contains(key) && (!kHasMask || head.mask.at(row.query, key));
-      scores[i] = visible ? head.score(s, raw, bias, HeadScores::distance(sequence, row.query, key)) : -infinity();
+      scores[i] =
+          visible ? head.score(s, raw, bias, HeadScores::distance(sequence, row.query, key)) : -infinity();
     }
     output.add(scores, values, exponent_scale(s));
     values.load(value_source, next);
@@ -207,7 +215,8 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work, int first
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) fp32_decode(const SplitArguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    fp32_decode(const SplitArguments args) {
   const Problem& s = args.params.problem;
   const DecodeWork work(args.params, args.split);
   if (work.parts == 0 || !work.has_row(s, args.split, 0)) return;
@@ -219,12 +228,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) fp32_deco
   __syncthreads();
 
   constexpr int kRowThreads = kValueDim / 4;
-  for (int i = threadIdx.x; i < kRows * kRowThreads && work.has_row(s, args.split, i / kRowThreads); i += THREADS) {
+  for (int i = threadIdx.x; i < kRows * kRowThreads && work.has_row(s, args.split, i / kRowThreads);
+       i += THREADS) {
     const int row = i / kRowThreads, column = i % kRowThreads * 4;
     PartialRow whole;
     for (int other = 0; other < kWarps; ++other) {
       const WarpResult& part = result_of(other);
-      whole.absorb({part.softmax[row], reinterpret_cast<const Vector<float, 4>&>(part.sum[row][column])}, exponent_scale(s));
+      whole.absorb({part.softmax[row], reinterpret_cast<const Vector<float, 4>&>(part.sum[row][column])},
+                   exponent_scale(s));
     }
     whole.deliver(args, work, row, column);
   }

@@ -19,24 +19,30 @@ DEVICE int member_index() { return threadIdx.x % kTeamLanes; }
 // A lane's columns of a row of kWidth, counted from 0 to kCount. They come in pieces of one load each.
 template <int kWidth>
 struct LaneColumns {
-  static constexpr int kPieces = ceil_div(kWidth, kTeamLanes * kPieceElements), kCount = kPieces * kPieceElements;
+  static constexpr int kPieces = ceil_div(kWidth, kTeamLanes* kPieceElements),
+                       kCount = kPieces * kPieceElements;
 
   static DEVICE int column(int i) {
     return (i / kPieceElements * kTeamLanes + member_index()) * kPieceElements + i % kPieceElements;
   }
-  static DEVICE bool exists(int i) { return (i / kPieceElements + 1) * kTeamLanes * kPieceElements <= kWidth || column(i) < kWidth; }
+  static DEVICE bool exists(int i) {
+    return (i / kPieceElements + 1) * kTeamLanes * kPieceElements <= kWidth || column(i) < kWidth;
+  }
 };
 
-// A team's scores, row by row, end up spread over its lanes: kLaneScores each, all of one row. Where there are
-// more lanes than scores, kCopies neighbours hold the same one.
+// A team's scores, row by row, end up spread over its lanes: kLaneScores each, all of one row. Where there
+// are more lanes than scores, kCopies neighbours hold the same one.
 struct TeamScores {
   static constexpr int kCount = kRows * kTeamKeys;
-  static constexpr int kLaneScores = greater(kCount / kTeamLanes, 1), kCopies = greater(kTeamLanes / kCount, 1);
+  static constexpr int kLaneScores = greater(kCount / kTeamLanes, 1),
+                       kCopies = greater(kTeamLanes / kCount, 1);
   static constexpr int kRowLanes = kTeamLanes / kRows;
 
   static DEVICE int own_row() { return member_index() / kRowLanes; }
   // Of this lane's score i, counted from the start of the step.
-  static DEVICE int own_key(int i) { return (member_index() % kRowLanes / kCopies * kLaneScores + i) * kTeams + team_index(); }
+  static DEVICE int own_key(int i) {
+    return (member_index() % kRowLanes / kCopies * kLaneScores + i) * kTeams + team_index();
+  }
 
   // Sums each of the lanes' partial scores over the team. Every exchange halves what a lane still holds.
   template <int kDistance = kTeamLanes / 2, int kHeld = kCount, class T>
@@ -56,7 +62,8 @@ struct TeamScores {
   // Shows the whole team one of its scores.
   static DEVICE float share(const float (&own)[kLaneScores], int row, int key) {
     const int index = row * kTeamKeys + key;
-    return __shfl_sync(kAllLanes, own[index % kLaneScores], team_index() * kTeamLanes + index / kLaneScores * kCopies);
+    return __shfl_sync(kAllLanes, own[index % kLaneScores],
+                       team_index() * kTeamLanes + index / kLaneScores * kCopies);
   }
 
   // Joins a value over all of the warp's lanes that hold other keys of this lane's row.
@@ -64,7 +71,8 @@ struct TeamScores {
   static DEVICE float across_keys(float value, Join join) {
 #pragma unroll
     for (int distance = kCopies; distance < kWarpSize; distance *= 2) {
-      if (distance < kRowLanes || distance >= kTeamLanes) value = join(value, __shfl_xor_sync(kAllLanes, value, distance));
+      if (distance < kRowLanes || distance >= kTeamLanes)
+        value = join(value, __shfl_xor_sync(kAllLanes, value, distance));
     }
     return value;
   }
@@ -85,7 +93,8 @@ class StepRows {
 #pragma unroll
       for (int piece = 0; piece < Columns::kPieces; ++piece) {
         const int i = piece * kPieceElements;
-        pieces_[key][piece] = Columns::exists(i) ? *reinterpret_cast<const Piece*>(row + Columns::column(i)) : Piece{};
+        pieces_[key][piece] =
+            Columns::exists(i) ? *reinterpret_cast<const Piece*>(row + Columns::column(i)) : Piece{};
       }
     }
     scale_ = source.scale(place);
@@ -93,10 +102,14 @@ class StepRows {
   }
 
   // Of the key of this lane's score i.
-  DEVICE float scale(int i) const { return kQuantized ? __shfl_sync(kAllLanes, scale_, TeamScores::own_key(i)) : 1; }
+  DEVICE float scale(int i) const {
+    return kQuantized ? __shfl_sync(kAllLanes, scale_, TeamScores::own_key(i)) : 1;
+  }
 
   // The word that holds this lane's column i.
-  DEVICE u32 word(int key, int i) const { return pieces_[key][i / kPieceElements].at[i % kPieceElements / kPerWord]; }
+  DEVICE u32 word(int key, int i) const {
+    return pieces_[key][i / kPieceElements].at[i % kPieceElements / kPerWord];
+  }
 
   template <class T = KvElement>
   DEVICE float at(int key, int i) const {
@@ -104,7 +117,8 @@ class StepRows {
     if constexpr (kSame<T, float>) {
       return __uint_as_float(bits);
     } else if constexpr (kSame<T, i8>) {
-      // As the last byte of the float 2^23, since conversions from integers run at a quarter of the rate or less.
+      // As the last byte of the float 2^23, since conversions from integers run at a quarter of the rate or
+      // less.
       constexpr u32 kSigns = 0x80808080u, kTwoTo23 = 0x4b000000u, kOverLowByte = 0x7650;
       return __uint_as_float(__byte_perm(bits ^ kSigns, kTwoTo23, kOverLowByte + i % 4)) - (0x1p23f + 128);
     } else {

@@ -34,7 +34,8 @@ template <class Find>
 PackedSource(Find) -> PackedSource<Find>;
 
 // q.k by dp4a. `planes` are those of the sequence's queries.
-DEVICE void take_int8_dots(Scores& scores, const QueryPlanes* planes, int first_query, const KeySource& keys, int first_key) {
+DEVICE void take_int8_dots(Scores& scores, const QueryPlanes* planes, int first_query, const KeySource& keys,
+                           int first_key) {
   const auto query = [&](int index) { return planes + lesser(index, keys.sequence.q_len - 1); };
   const PackedSource key_bytes{[&](int key) { return keys.start(keys.place(key)); }};
   RegisterTile<Scores::kRows, kBlockKeys, int> sums;
@@ -53,7 +54,8 @@ DEVICE void take_int8_dots(Scores& scores, const QueryPlanes* planes, int first_
   });
 }
 
-// Turns scores into weights, in place. Most tiles move no reference, and then need no shuffle and no rescaling.
+// Turns scores into weights, in place. Most tiles move no reference, and then need no shuffle and no
+// rescaling.
 DEVICE void weigh(Scores& scores, RowSoftmax (&rows)[Scores::kLaneRows], Output& output, float scale) {
   float peak[Scores::kLaneRows] = {};
   Scores::each([&](int r, int c) { peak[r] = c == 0 ? scores.at[r][c] : fmaxf(peak[r], scores.at[r][c]); });
@@ -63,7 +65,8 @@ DEVICE void weigh(Scores& scores, RowSoftmax (&rows)[Scores::kLaneRows], Output&
   if (__any_sync(kAllLanes, moves)) {
 #pragma unroll
     for (int r = 0; r < Scores::kLaneRows; ++r) {
-      output.scale_row(r, rows[r].move_to(across_row(peak[r], [](float a, float b) { return fmaxf(a, b); }), scale));
+      output.scale_row(
+          r, rows[r].move_to(across_row(peak[r], [](float a, float b) { return fmaxf(a, b); }), scale));
     }
     Scores::each([&](int r, int c) { scores.at[r][c] -= rows[r].pivot(scale); });
   }
@@ -85,7 +88,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) fp32_for
   const QuerySource queries(p.in.q, s.q, sequence, work.head);
   const KeySource keys{p, sequence, work.head / s.group, seen};
   const ValueSource values{p, sequence, work.head / s.group, seen};
-  const TileWalk walk = TileWalk::over_keys(args.map, sequence.batch, work.head, work.slot, seen.tiles<kBlockKeys>());
+  const TileWalk walk =
+      TileWalk::over_keys(args.map, sequence.batch, work.head, work.slot, seen.tiles<kBlockKeys>());
 
   RowSoftmax rows[Scores::kLaneRows];
   Output output;
@@ -116,9 +120,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) fp32_for
     const int query = work.first + Output::block_row(lane) + row_step(r);
     if (lane.column == 0 && query < sequence.q_len) totals.save(args.outputs, s, first_total + query);
   }
-  output.store<kValueDim>(
-      rows_of<Element>(args.outputs.out, args.outputs.strides, sequence.batch, work.head, sequence.q_first + work.first),
-      work.rows());
+  output.store<kValueDim>(rows_of<Element>(args.outputs.out, args.outputs.strides, sequence.batch, work.head,
+                                           sequence.q_first + work.first),
+                          work.rows());
 }
 
 }  // namespace ad

@@ -52,7 +52,8 @@ class DepthSlice {
 
 // Adds the dot product of each owned row with each walked row.
 template <class Sums, class Owned, class Walked>
-DEVICE void add_dots(Sums& sums, const Owned& owned, int first_owned, const Walked& walked, int first_walked) {
+DEVICE void add_dots(Sums& sums, const Owned& owned, int first_owned, const Walked& walked,
+                     int first_walked) {
   constexpr int kOwned = Sums::kRows * kWarps, kWalked = Sums::kColumns;
   using Left = LeftSlabs<kOwned>;
   using Right = RightSlab<kSlabDepth, kWalked>;
@@ -105,11 +106,14 @@ class RowStream {
   }
 
   DEVICE void store(int buffer) const {
-    each([&](int i, int column) { store_piece(slab(buffer).address(thread_ / kRowLanes, column), pieces_[i]); });
+    each([&](int i, int column) {
+      store_piece(slab(buffer).address(thread_ / kRowLanes, column), pieces_[i]);
+    });
   }
 
  private:
-  static constexpr int kRowLanes = kThreads / kDepth, kAtOnce = 4 * kRowLanes, kCount = ceil_div(kColumns, kAtOnce);
+  static constexpr int kRowLanes = kThreads / kDepth, kAtOnce = 4 * kRowLanes,
+                       kCount = ceil_div(kColumns, kAtOnce);
 
   template <class Visit>
   DEVICE void each(Visit visit) const {
@@ -126,7 +130,8 @@ class RowStream {
   typename Source::Row::Piece pieces_[kCount] = {};
 };
 
-// A block's tile of weights, at the start of shared memory. It stays there until the next product of either kind.
+// A block's tile of weights, at the start of shared memory. It stays there until the next product of either
+// kind.
 template <class Weights>
 struct SharedWeights {
   using Slabs = LeftSlabs<Weights::kRows * kWarps>;
@@ -137,7 +142,8 @@ struct SharedWeights {
   static DEVICE void store(const Weights& weights, const Lane& lane) {
     const Slabs own{slabs().address(Weights::block_row(lane), lane.column)};
     Weights::each([&](int r, int c) {
-      if (c % 4 == 0) shared_at<Quad>(own.address(row_step(r), column_step(c))) = weights.template four<float>(r, c);
+      if (c % 4 == 0)
+        shared_at<Quad>(own.address(row_step(r), column_step(c))) = weights.template four<float>(r, c);
     });
   }
 };

@@ -1,4 +1,5 @@
-// A warp's tile of a matrix, spread over the registers of 4 rows of 8 lanes. A block's warps lie one below another.
+// A warp's tile of a matrix, spread over the registers of 4 rows of 8 lanes. A block's warps lie one below
+// another.
 #pragma once
 
 #include "primitives/compat.cuh"
@@ -10,8 +11,8 @@ using Quad = Vector<float, 4>;
 
 // Where a thread's first element lies. Make one for each use, so that it takes no registers in between.
 //
-// A 128-bit shared load takes two cycles instead of four if lanes that differ only in bit 0, or only in bit 1,
-// read the same address. So bit 0 counts columns and bit 1 counts rows, which serves both operands.
+// A 128-bit shared load takes two cycles instead of four if lanes that differ only in bit 0, or only in bit
+// 1, read the same address. So bit 0 counts columns and bit 1 counts rows, which serves both operands.
 struct Lane {
   u32 thread = fresh_thread_index() % THREADS;
   int warp = thread / kWarpSize;

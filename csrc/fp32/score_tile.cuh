@@ -12,7 +12,8 @@ template <class Scores, bool kTransposed = false>
 class ScoreTile {
  public:
   // The firsts are the block's.
-  DEVICE ScoreTile(const Params& p, const Sequence& sequence, int head, int first_query, int first_key, Lane lane = {})
+  DEVICE ScoreTile(const Params& p, const Sequence& sequence, int head, int first_query, int first_key,
+                   Lane lane = {})
       : problem_(p.problem),
         sequence_(sequence),
         head_(p, sequence.batch, head),
@@ -34,8 +35,10 @@ class ScoreTile {
     if constexpr (kScalesScores) {
       const float distance = HeadScores::distance(sequence_, query_, key_);
       Scores::each([&](int r, int c) {
-        const float bias = kHasBias ? to_float(head_.bias.at(query_ + query_step(r, c), key_, key_step(r, c))) : 0;
-        scores.at[r][c] = head_.score(problem_, scores.at[r][c], bias, distance + float(query_step(r, c) - key_step(r, c)));
+        const float bias =
+            kHasBias ? to_float(head_.bias.at(query_ + query_step(r, c), key_, key_step(r, c))) : 0;
+        scores.at[r][c] =
+            head_.score(problem_, scores.at[r][c], bias, distance + float(query_step(r, c) - key_step(r, c)));
       });
     }
     if (kHasMask && mixed) {
@@ -55,7 +58,8 @@ class ScoreTile {
   }
 
   DEVICE bool keeps(int r, int c) const {
-    return !kHasDropout || dropout_.keeps(query_ + query_step(r, c), key_ + key_step(r, c), problem_.dropout_threshold);
+    return !kHasDropout ||
+           dropout_.keeps(query_ + query_step(r, c), key_ + key_step(r, c), problem_.dropout_threshold);
   }
 
  private:

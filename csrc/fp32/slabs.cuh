@@ -39,7 +39,9 @@ struct RightSlab {
 
 DEVICE float multiply_add(float a, float b, float sum) { return fmaf(a, b, sum); }
 // With integer sums, each "float" of the operands is four int8 values.
-DEVICE int multiply_add(float a, float b, int sum) { return dot_bytes(__float_as_uint(a), __float_as_uint(b), sum); }
+DEVICE int multiply_add(float a, float b, int sum) {
+  return dot_bytes(__float_as_uint(a), __float_as_uint(b), sum);
+}
 
 // Adds the outer product of left(r) and the row of a right slab that starts, for this lane, at `right`.
 template <class Sums, class Left>
@@ -78,16 +80,18 @@ DEVICE void store_piece(u32 address, const Piece& piece) {
   shared_at<Quad>(address) = {{piece[0], piece[1], piece[2], piece[3]}};
 }
 
-// Runs multiply(step, buffer) on each of kSteps slabs, while the next travels from global memory to registers.
-// The stream has fetched slab 0. Two buffers take turns, so one barrier for each step is enough.
+// Runs multiply(step, buffer) on each of kSteps slabs, while the next travels from global memory to
+// registers. The stream has fetched slab 0. Two buffers take turns, so one barrier for each step is enough.
 template <int kSteps, class Stream, class Multiply>
 DEVICE void for_each_slab(Stream& stream, Multiply multiply) {
 #pragma unroll 1
   for (int step = 0; step < kSteps; ++step) {
     stream.store(step % 2);
-    // Before the barrier, or the compiler moves the loads down to where they are used.
-    if (step + 1 < kSteps) stream.fetch(step + 1);
     __syncthreads();
+    if (step + 1 < kSteps) {
+      stream.fetch(step + 1);
+      __syncwarp();  // Keeps the compiler from moving the loads down to where they are used.
+    }
     multiply(step, step % 2);
   }
 }

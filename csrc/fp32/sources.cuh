@@ -20,14 +20,18 @@ struct SourceRow {
     Vector<T, 4> stored;
     float scale;
 
-    DEVICE float operator[](int i) const { return sizeof(T) == 1 ? to_float(stored.at[i]) * scale : to_float(stored.at[i]); }
+    DEVICE float operator[](int i) const {
+      return sizeof(T) == 1 ? to_float(stored.at[i]) * scale : to_float(stored.at[i]);
+    }
   };
 
   // Columns past the row's end, which can only be if kSpan doesn't divide it, are zeros.
   template <int kSpan>
   DEVICE Piece load(int column) const {
     using Stored = Vector<T, 4>;
-    return {kWidth % kSpan == 0 || column < kWidth ? *reinterpret_cast<const Stored*>(start + column) : Stored{}, scale};
+    return {
+        kWidth % kSpan == 0 || column < kWidth ? *reinterpret_cast<const Stored*>(start + column) : Stored{},
+        scale};
   }
 };
 
@@ -39,7 +43,8 @@ struct DenseSource {
   int count;
 
   DEVICE DenseSource(const void* data, const Strides& strides, const Sequence& sequence, int head)
-      : rows(rows_of<const T>(data, strides, sequence.batch, head, sequence.q_first)), count(sequence.q_len) {}
+      : rows(rows_of<const T>(data, strides, sequence.batch, head, sequence.q_first)),
+        count(sequence.q_len) {}
 
   DEVICE Row operator[](int query) const { return {rows[lesser(query, count - 1)], 1}; }
 };
@@ -57,17 +62,22 @@ struct CacheSource {
   int kv_head;
   Span valid;
 
-  DEVICE KeyPlace place(int key) const { return place_of_key(p, sequence, clamp(key, valid.begin, valid.end - 1)); }
+  DEVICE KeyPlace place(int key) const {
+    return place_of_key(p, sequence, clamp(key, valid.begin, valid.end - 1));
+  }
 
   DEVICE const KvElement* origin() const { return static_cast<const KvElement*>(kValues ? p.in.v : p.in.k); }
-  DEVICE i64 offset(KeyPlace place) const { return (kValues ? p.problem.v : p.problem.k).offset(place.batch, kv_head, place.row); }
+  DEVICE i64 offset(KeyPlace place) const {
+    return (kValues ? p.problem.v : p.problem.k).offset(place.batch, kv_head, place.row);
+  }
   DEVICE const KvElement* start(KeyPlace place) const { return origin() + offset(place); }
 
   DEVICE float scale(KeyPlace place) const {
     if constexpr (!kQuantized) return 1;
     const Problem& s = p.problem;
     const i64 index = (kValues ? s.v_scale : s.k_scale).offset(place.batch, kv_head, place.row);
-    return load_float(kValues ? p.in.v_scale : p.in.k_scale, kValues ? s.v_scale_dtype : s.k_scale_dtype, index);
+    return load_float(kValues ? p.in.v_scale : p.in.k_scale, kValues ? s.v_scale_dtype : s.k_scale_dtype,
+                      index);
   }
 
   DEVICE Row operator[](int key) const {

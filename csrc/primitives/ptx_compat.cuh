@@ -1,4 +1,5 @@
-// The inline PTX of the fp32 kernels. Only some architectures have what is in `native`; compat.cuh knows which.
+// The inline PTX of the fp32 kernels. Only some architectures have what is in `native`; compat.cuh knows
+// which.
 #pragma once
 
 #include "primitives/types.cuh"

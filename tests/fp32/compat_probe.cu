@@ -1,4 +1,5 @@
-// Exercises primitives/compat.cuh. Every thread adds to a few slots that neighbouring lanes and all blocks share.
+// Exercises primitives/compat.cuh. Every thread adds to a few slots that neighbouring lanes and all blocks
+// share.
 #include "primitives/compat.cuh"
 
 namespace ad {
@@ -24,6 +25,8 @@ DEVICE void probe(const Arguments& args, int thread) {
   args.dots[thread] = dot_bytes(args.a[thread], args.b[thread], args.dots[thread]);
 }
 
-extern "C" __global__ void compat_probe(const Arguments args) { probe(args, blockIdx.x * THREADS + threadIdx.x); }
+extern "C" __global__ void compat_probe(const Arguments args) {
+  probe(args, blockIdx.x * THREADS + threadIdx.x);
+}
 
 }  // namespace ad

@@ -41,11 +41,6 @@ def test_decoding_with_every_option(target):
     target.check(qkv(2, 4, 3, 900, kv_heads=2, grad=False) | options)
 
 
-def test_a_call_large_enough_for_the_large_tiles(target):
-    heads = 4 if target.device == "cpu" else 256
-    target.check(qkv(1, heads, 300, 200, dtype=F32, grad=False) | {"causal": True})
-
-
 @pytest.mark.parametrize("q_len", [1, 40])
 class TestPlanesOfQueries:
     def cache(self, q_len):
