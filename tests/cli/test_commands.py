@@ -145,3 +145,11 @@ def test_check_fails_a_named_backend_that_is_unavailable(cli):
     printed = cli("check --device cpu --backends flash")
     assert printed.status == 1
     assert "flash is unavailable" in printed.out
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback():
+    command = [sys.executable, "-m", "attn_dispatch", "explain", "--arch", "sm_80", "--q", "1,1,4,8"]
+    root = Path(attn_dispatch.__file__).parents[1]
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
