@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import attn_dispatch
+
 from ..support.cases import BF16, F16, F32, paged, qkv, quantized, randn
 
 INT8, FLOAT8 = torch.int8, torch.float8_e4m3fn
@@ -39,6 +41,15 @@ def test_decoding_with_every_option(target):
         "softcap": 5.0,
     }
     target.check(qkv(2, 4, 3, 900, kv_heads=2, grad=False) | options)
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim", "deterministic"), [(512, 4, True), (4, 512, False), (200, 136, True)]
+)
+def test_lopsided_head_dims_with_a_trained_bias(target, dim, value_dim, deterministic):
+    arguments = qkv(1, 2, 40, 70, dim, kv_heads=1, value_dim=value_dim, dtype=F32)
+    with attn_dispatch.configure(deterministic=deterministic):
+        target.check(arguments | {"bias": randn(1, 1, 40, 70, dtype=F32), "causal": True})
 
 
 @pytest.mark.parametrize("q_len", [1, 40])
