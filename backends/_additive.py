@@ -45,13 +45,16 @@ def zeros(sizes: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 
 def build(call: Call, t: Tensors, sizes: tuple[int, ...], dtype: torch.dtype, band: bool = False) -> Tensor:
     """Return the additive tensor, in `sizes` that may exceed the call's lengths."""
-    additive = zeros(sizes, dtype, t.q.device)
+    overwritten = t.bias is not None and sizes[2] <= call.q_len and dense_strides(sizes)[2] == call.kv_len
+    additive = t.q.new_empty(sizes, dtype=dtype) if overwritten else zeros(sizes, dtype, t.q.device)
     used = additive[:, :, : call.q_len, : call.kv_len]
     if t.bias is not None:
         bias = unexpanded(t.bias)
-        if bias.dtype != torch.float16:
-            bias = torch.where(bias.isinf(), bias, bias.clamp(-_LARGEST, _LARGEST))
-        used.copy_(bias)
+        if bias.dtype == torch.float16:
+            used.copy_(bias)
+        else:
+            # The second term rounds away unless it is infinite, so -inf still hides its key.
+            torch.add(bias.clamp(-_LARGEST, _LARGEST).expand_as(used), bias, alpha=2.0**-100, out=used)
     if t.mask is not None:
         used.masked_fill_(~unexpanded(t.mask), -torch.inf)
     if band:

@@ -44,6 +44,25 @@ FAULTS = (
         since=(9, 14, 0),
         fixed=(9, 14, 1),
     ),
+    Fault(CUDNN, "computes a wrong LSE for large scores", lambda call: call.needs_lse, fixed=(9, 3)),
+    Fault(CUDNN, "fails on some calls with dropout", lambda call: _has(call, "dropout"), (9, 11), (9, 14)),
+    Fault(
+        CUDNN,
+        "may misplace the causal bound of a single query with grouped heads",
+        # Without a window or an offset of 0, the backend leaves the bound out.
+        lambda call: (
+            call.q_len == 1
+            and _has(call, "gqa")
+            and call.right is not None
+            and (call.left is not None or call.q_offset == 0)
+        ),
+    ),
+    Fault(
+        CUDNN,
+        "is reported to miscompute masked calls of unequal lengths on Blackwell",
+        lambda call: _has(call, "mask", "bias") and call.q_len != call.kv_len,
+        archs=range(100, 130),
+    ),
     Fault(CPU_KERNEL, "reads out of bounds with grouped heads", lambda call: _has(call, "gqa"), fixed=(2, 9)),
     Fault(
         FLASH_2,

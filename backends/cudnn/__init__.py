@@ -49,11 +49,12 @@ class CudnnBackend(Backend):
     def declines(self, call: Call, tensors: Tensors) -> list[str]:
         version = library.load().version
         reasons = known_faults(CUDNN, version, call) + limits.reasons(call, tensors, version)
-        if reasons or call.device.ordinal is None or 0 in (call.batch, tensors.q.numel(), tensors.k.numel()):
+        if reasons or 0 in (call.batch, tensors.q.numel(), tensors.k.numel()):
             return reasons
         wanted = _choose(call, tensors, self.plans.affords)
-        if wanted in self.plans:
-            return []
+        reasons = limits.oversized(wanted)
+        if reasons or call.device.ordinal is None or wanted in self.plans:
+            return reasons
         if torch.cuda.is_current_stream_capturing():
             return ["can't build a plan during CUDA graph capture; run the call once before capturing"]
         refusal = self.plans.refusal(wanted)
@@ -75,7 +76,7 @@ class CudnnBackend(Backend):
 def _choose(call: Call, t: Tensors, affords: Callable[[Problem], bool]) -> Problem:
     if t.cu_seqlens_q is not None:
         return problem.packed(call, t)
-    if call.training and call.q_len == call.kv_len == 1:  # cuDNN has no backward pass for these sizes.
+    if call.training and call.kv_len == 1:  # cuDNN has no backward pass for a single key.
         return problem.padded(call, t)
     exact = problem.exact(call, t)
     if call.dropout_p:

@@ -29,7 +29,9 @@ class _Handles:
 
     def __init__(self) -> None:
         frontend = library.load().frontend
-        self.planning, self.launching = frontend.create_handle(), frontend.create_handle()
+        self.owners = frontend.create_handle(), frontend.create_handle()
+        # Newer frontends wrap cuDNN's handle in an object.
+        self.planning, self.launching = (getattr(owner, "backend_handle", owner) for owner in self.owners)
         self.launch_lock = threading.Lock()
         self.stream: int | None = None
 
@@ -52,19 +54,8 @@ class Graph:
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([frontend.heur_mode.A])
-        if hasattr(graph, "backend_plan_entries"):
-            self._pin_to_cudnn()
         graph.check_support()
         self._workspace_size = 0
-
-    def _pin_to_cudnn(self) -> None:
-        """Pass over the kernels that newer frontends compile themselves, whose faults are not known here."""
-        engines = {entry.engine_id for entry in self._graph.backend_plan_entries()}
-        own = [index for index, plan in enumerate(self._graph.plans) if plan.engine_id in engines]
-        if not own:
-            raise self._frontend.cudnnGraphNotSupportedError("only the frontend's own kernels serve it")
-        if len(own) < len(self._graph.plans):
-            self._graph.select_plan(own[0])
 
     def build(self) -> None:
         self._graph.build_plans()
@@ -75,15 +66,16 @@ class Graph:
         if torch._C._cuda_isCurrentStreamCapturing():
             _captured.add(self)
         pointers = {number: tensor.data_ptr() for number, tensor in tensors.items()}
-        workspace = None
+        address = 0
         if self._workspace_size:
             workspace = torch.empty(self._workspace_size, dtype=torch.uint8, device=self._device)
+            address = workspace.data_ptr()
         stream, handles = torch._C._cuda_getCurrentRawStream(self._device.index), self._handles
         with handles.launch_lock:
             if stream != handles.stream:
-                self._frontend.set_stream(handles.launching, stream)
+                self._frontend.set_stream(handles.owners[1], stream)
                 handles.stream = stream
-            self._graph.execute(pointers, 0 if workspace is None else workspace.data_ptr(), handles.launching)
+            self._graph._execute(pointers, address, handles.launching)
 
 
 class _Definition:
@@ -98,7 +90,10 @@ class _Definition:
             torch.int32: types.INT32,
             torch.int64: types.INT64,
         }
-        self.graph = frontend.pygraph(
+        # In newer frontends `pygraph` is a Python layer over this class. It costs the host much time on
+        # each call, and may choose kernels that it compiles itself, whose faults are not known here.
+        builder = getattr(frontend._pybind_module, "backend_graph", frontend.pygraph)
+        self.graph = builder(
             io_data_type=self._types[self._family.dtype],
             intermediate_data_type=types.FLOAT,
             compute_data_type=types.FLOAT,

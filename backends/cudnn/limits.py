@@ -3,15 +3,19 @@
 cuDNN is asked as well, where there is a GPU. These rules also answer for one that is not there.
 """
 
+import math
+
 from attn_dispatch._arguments import Tensors
 from attn_dispatch._call import FEATURES, Call
 
 from .. import _additive
 from .._known_faults import Version, dotted
-from .problem import is_bottom_right, padded_dim
+from .problem import Problem, is_bottom_right, padded_dim
 
 _MAX_GRID_AXIS = 65535
 _MAX_BOUND = 2**30
+# A deterministic backward pass keeps a gradient for every score: 256 MiB of them, at most.
+_MAX_KEPT_SCORES = 2**27
 _NEEDS = {
     "window": (9, 10, 2),
     "offset": (9, 10, 2),
@@ -53,4 +57,15 @@ def reasons(call: Call, t: Tensors, version: Version) -> list[str]:
         for name, least in _NEEDS.items()
         if name in has and version < least
     ]
-    return found + (_additive.too_large(call, t) if additive else [])
+    return found
+
+
+def oversized(problem: Problem) -> list[str]:
+    """Give reasons against a problem whose memory would grow with the square of its lengths."""
+    found = []
+    if problem.bias_shape and math.prod(problem.bias_shape) > _additive.MAX_ELEMENTS:
+        found.append(f"would need a bias or its gradient with over {_additive.MAX_ELEMENTS} elements")
+    scores = problem.batch * problem.family.heads * problem.q_len * problem.kv_len
+    if problem.family.deterministic and (problem.family.packed or scores > _MAX_KEPT_SCORES):
+        found.append("would need quadratic memory for a deterministic backward pass")
+    return found

@@ -87,16 +87,27 @@ class DensePlan(_CudnnPlan):
     def _bind(self, t: Tensors) -> Bound:
         if self._plain:
             return {g.Q: t.q, g.K: t.k, g.V: t.v}
-        call = self._call
-        bound = {number: self._placed(t[index], index) for index, number in enumerate((g.Q, g.K, g.V))}  # type: ignore[arg-type]
+        call, k, v, bound = self._call, t.k, t.v, {}
+        if t.kv_lens is not None:
+            bound[g.KV_LENS] = t.kv_lens.clamp(0, call.kv_len).int().contiguous()
+            # cuDNN reads whole tiles, and a NaN past a row's length would reach its results.
+            valid = (torch.arange(call.kv_len, device=self._device) < t.kv_lens[:, None])[:, None, :, None]
+            k, v = self._cleared(k, 1, valid), self._cleared(v, 2, valid)
+        elif self._problem.lengths:
+            bound[g.KV_LENS] = self._lengths(call.kv_len)
         if self._problem.lengths:
             bound[g.Q_LENS] = self._lengths(call.q_len)
-            if t.kv_lens is None:
-                bound[g.KV_LENS] = self._lengths(call.kv_len)
-            else:
-                bound[g.KV_LENS] = t.kv_lens.clamp(0, call.kv_len).int().contiguous()
+        bound |= {g.Q: self._placed(t.q, 0), g.K: self._placed(k, 1), g.V: self._placed(v, 2)}
         self._bind_options(t, bound)
         return bound
+
+    def _cleared(self, tensor: Tensor, index: int, valid: Tensor) -> Tensor:
+        shape, strides = self._shapes[index], self._problem.strides[index]
+        buffer = (
+            self._new(shape, strides) if self._problem.padded else tensor.new_empty_strided(shape, strides)
+        )
+        torch.where(valid, tensor, tensor.new_zeros(()), out=buffer[:, :, : tensor.shape[2]])
+        return buffer
 
     def _lengths(self, length: int) -> Tensor:
         return torch.full((self._call.batch,), length, dtype=torch.int32, device=self._device)
@@ -165,7 +176,7 @@ class PackedPlan(_CudnnPlan):
     def _with_starts(self, bound: Bound, q_bounds: Tensor, k_bounds: Tensor) -> Bound:
         p, starts = self._problem, {}
         pitches = dict(zip((g.Q, g.K, g.V, g.OUT), (strides[2] for strides in p.strides), strict=True))
-        pitches |= zip((g.D_Q, g.D_K, g.D_V), (strides[2] for strides in p.grad_strides), strict=True)
+        pitches |= zip((g.D_Q, g.D_K, g.D_V), (strides[2] for strides in p.grad_strides), strict=False)
         pitches |= {g.D_OUT: pitches[g.OUT], g.LSE: p.family.heads}
         for number, pitch in pitches.items():
             if number in bound:

@@ -77,6 +77,8 @@ def family(call: Call, t: Tensors) -> Family:
     bias_dtype = None
     if t.bias is not None or t.mask is not None:
         bias_dtype = call.dtype if t.bias is None or t.bias.dtype == call.dtype else torch.float32
+    # Decoding is quicker without a causal bound, and with grouped heads only then known to be right.
+    sees_every_key = call.q_len == 1 and call.left is None and is_bottom_right(call)
     return Family(
         device=call.torch_device,
         dtype=call.dtype,
@@ -86,8 +88,8 @@ def family(call: Call, t: Tensors) -> Family:
         value_dim=padded_dim(call.value_dim),
         scale=call.scale,
         left=call.left,
-        right=call.right,
-        bottom_right=is_bottom_right(call),
+        right=None if sees_every_key else call.right,
+        bottom_right=is_bottom_right(call) and not sees_every_key,
         bias_dtype=bias_dtype,
         bias_grad="bias_grad" in call.features,
         sinks=t.sinks is not None,
@@ -102,14 +104,24 @@ def family(call: Call, t: Tensors) -> Family:
 def exact(call: Call, t: Tensors) -> Problem:
     """Describe a dense call as it is. The answer is the same before and after the core adapts its tensors."""
     f = family(call, t)
-    given = [_adapted_strides(tensor) for tensor in t[:3]]
     dense = [dense_strides(x, (*x.shape[:3], padded_dim(x.shape[3]))) for x in t[:3]]
+    given = [_adapted_strides(tensor) for tensor in t[:3]]
+    if t.kv_lens is not None:
+        given[1:] = dense[1:]  # The plan passes copies.
     out = dense_strides(t.q, (*call.out_shape[:3], f.value_dim))
-    # cuDNN allows a band to leave queries without keys only if it is told the lengths.
-    lengths = t.kv_lens is not None or (call.q_len > call.kv_len and (f.bottom_right or f.left is not None))
+    lengths = t.kv_lens is not None or _needs_lengths(call, f)
     bias_shape = _bias_shape(call, t, call.q_len, call.kv_len)
     grads = tuple(dense) if f.training else ()
     return Problem(f, call.batch, call.q_len, call.kv_len, (*given, out), grads, bias_shape, lengths)
+
+
+def _needs_lengths(call: Call, f: Family) -> bool:
+    """Tell whether cuDNN must be given lengths although they are just the tensors' sizes."""
+    # Only then does it let a band leave queries without keys.
+    may_empty_rows = call.q_len > call.kv_len and (f.bottom_right or f.left is not None)
+    # At these sizes backward otherwise leaves a tile's padding unmasked: NaN for an LSE below -88.
+    skips_a_mask = f.training and (call.kv_len % 128 == 64 or call.q_len == 1)
+    return may_empty_rows or skips_a_mask
 
 
 def padded(call: Call, t: Tensors) -> Problem:
@@ -123,20 +135,21 @@ def padded(call: Call, t: Tensors) -> Problem:
 
 
 def packed(call: Call, t: Tensors) -> Problem:
-    """Describe a packed call's bucket. Its offsets are read at run time, so this one needs no copies."""
+    """Describe a packed call's bucket. Its offsets are read at run time, so it needs no padding."""
     lengths = bucket(call.q_len, _LEAST_KEYS), bucket(call.kv_len, _LEAST_KEYS)
     problem = Problem(family(call, t), bucket(call.batch, _LEAST_SEQUENCES), *lengths, (), (), None, True)
     dense = [_token_major(shape) for shape in problem.shapes]
+    if call.training:
+        # Inputs are made dense, since cuDNN computes a wrong dQ when its strides differ from packed q's.
+        tokens = bucket(t.q.shape[2], _LEAST_KEYS), bucket(t.k.shape[2], _LEAST_KEYS)
+        return problem._replace(strides=tuple(dense), grad_strides=tuple(dense[:3]), tokens=tokens)
     strides = list(dense)
     for index, (tensor, shape) in enumerate(zip(t[:3], problem.shapes, strict=False)):
         _, head, token, _ = _adapted_strides(tensor)
         # A slice of a fused projection stays in place. Any other order would have the length in its strides.
         if (head == shape[3] or shape[1] == 1) and token > dense[index][2] and tensor.shape[2] > 1:
             strides[index] = (shape[2] * token, shape[3], token, 1)
-    tokens = bucket(t.q.shape[2], _LEAST_KEYS), bucket(t.k.shape[2], _LEAST_KEYS)
-    return problem._replace(
-        strides=tuple(strides), grad_strides=tuple(dense[:3]), tokens=tokens if call.training else None
-    )
+    return problem._replace(strides=tuple(strides))
 
 
 def _token_major(shape: Sizes) -> Sizes:

@@ -46,19 +46,26 @@ class _FlashPlan(Plan):
         self._call = call
         self._causal = call.right == 0  # At this level, aligned with the last key.
         self._options = {"scale": call.scale}
-        if "window" in call.features:
+        self._windowed = "window" in call.features
+        if self._windowed:
             left, right = kernels.window(call)
             self._options |= {"window_size_left": left, "window_size_right": right}
         self._mends_lse = {"lse", "empty_rows"} <= call.features
 
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
         call = self._call
-        out, lse, *_ = aten._flash_attention_forward.default(
-            *(tensor.transpose(1, 2) for tensor in tensors[:3]),
-            *(None, None, call.q_len, call.kv_len, 0.0, self._causal, False),
-            **self._options,
-        )
-        return out.transpose(1, 2), kernels.mended_lse(lse) if self._mends_lse else lse, None
+        if self._windowed:
+            out, lse, *_ = aten._flash_attention_forward.default(
+                *(tensor.transpose(1, 2) for tensor in tensors[:3]),
+                *(None, None, call.q_len, call.kv_len, 0.0, self._causal, False),
+                **self._options,
+            )
+            out = out.transpose(1, 2)
+        else:  # The same kernel, through a binding that takes the host less time.
+            out, lse, *_ = torch._scaled_dot_product_flash_attention(
+                *tensors[:3], 0.0, self._causal, scale=call.scale
+            )
+        return out, kernels.mended_lse(lse) if self._mends_lse else lse, None
 
     def backward(
         self,

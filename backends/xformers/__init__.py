@@ -17,6 +17,9 @@ from . import library
 from .dense import DensePlan
 from .packed import PackedPlan
 
+# CUTLASS keeps `max_seqlen_q` rows for each packed sequence. This bounds them by a multiple of the tokens.
+_MOST_PADDING = 8
+
 
 @functools.cache
 def _support(arch: int) -> Support:
@@ -57,6 +60,8 @@ class XformersBackend(Backend):
         if newest and divmod(call.device.real_arch, 10) > newest:
             reasons.append(f"needs its CUTLASS operator for this, which ends at sm_{newest[0]}{newest[1]}")
         if "packed" in call.features:
+            if call.needs_lse and call.batch * call.q_len > _MOST_PADDING * tensors.q.shape[2] + 2**16:
+                reasons.append("would pad every sequence's statistics to max_seqlen_q; pass a tight one")
             if "window" in call.features:
                 reasons.append("has a window over packed sequences only in causal FlashAttention")
             elif call.right == 0 and call.q_offset not in (None, 0):

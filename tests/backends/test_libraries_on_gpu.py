@@ -65,12 +65,35 @@ def test_row_with_a_very_low_bias_throughout(target, dtype, low, grad):
     target.check(arguments, finite_only=("d_q", "d_k", "d_v"))
 
 
-def test_packed_slices_of_a_fused_projection(target):
+@pytest.mark.parametrize("grad", [False, True])
+def test_packed_slices_of_a_fused_projection(target, grad):
     arguments = packed([70, 1, 130], [70, 1, 130], grad=False) | {"causal": True}
     fused = torch.stack([arguments[name] for name in "qkv"], 1)
-    target.check(arguments | {name: fused[:, i].requires_grad_() for i, name in enumerate("qkv")})
+    target.check(arguments | {name: fused[:, i].requires_grad_(grad) for i, name in enumerate("qkv")})
 
 
 def test_packed_with_at_most_one_query_in_a_sequence(target):
     arguments = packed([1, 0, 1, 1], [9, 40, 130, 7], kv_heads=2, grad=False)
     target.check(arguments | {"max_seqlen_q": 1, "max_seqlen_k": 130})
+
+
+@pytest.mark.parametrize("option", ["", "mask", "causal", "kv_lens"])
+@pytest.mark.parametrize("lengths", [(192, 192), (197, 197), (1, 128)], ids=str)
+def test_very_negative_scores(target, lengths, option):
+    """A tile's padding scores 0, and exp(0 - LSE) then overflows."""
+    arguments = qkv(2, 4, *lengths)
+    arguments["q"].detach()[..., 0] = 1
+    arguments["k"].detach()[..., 0] = -1024
+    values = {
+        "mask": torch.ones(1, 1, *lengths, dtype=torch.bool),
+        "causal": True,
+        "kv_lens": torch.tensor([64, 77]),
+    }
+    target.check(arguments | ({option: values[option]} if option else {}))
+
+
+def test_very_negative_scores_in_packed_sequences(target):
+    arguments = packed([192, 1, 77], [192, 128, 77])
+    arguments["q"].detach()[..., 0] = 1
+    arguments["k"].detach()[..., 0] = -1024
+    target.check(arguments)
