@@ -18,6 +18,10 @@ from ._settings import active_number, get_config
 from ._validate import FLOAT_DTYPES, validate
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_any_autocast = torch._C._is_any_autocast_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_functorch_is_active = torch._C._are_functorch_transforms_active
+_jit_is_tracing = torch._C._is_tracing
 _Window = tuple[int | None, int | None]
 
 
@@ -88,25 +92,26 @@ def attention(  # type: ignore[misc]
         InputError: An argument is malformed.
         UnsupportedError: The forced backend, or every allowed one, can't serve the call.
     """
+    traced = is_compiling()
     # fmt: off
     tensors, options = _gather(
         q, k, v, causal, scale, mask, bias, window, softcap, alibi_slopes, sinks, dropout_p, layout, q_offset,
-        kv_starts, kv_lens, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, k_scale, v_scale,
-        return_lse, backend,
+        kv_starts, kv_lens, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, k_scale,
+        v_scale, return_lse, backend, traced=traced,
     )
     # fmt: on
     lse: Any
     if (
-        is_compiling()
+        traced
         or not (type(q) in _PLAIN_TYPES and type(k) in _PLAIN_TYPES and type(v) in _PLAIN_TYPES)
         or q.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or _dispatch_modes()
+        or _functorch_is_active()
+        or _jit_is_tracing()
     ):
         validate(tensors, options)
         out, lse = call_op(_with_seed(tensors) if dropout_p else tensors, options)
-    elif torch._C._is_any_autocast_enabled():
+    elif _any_autocast():
         with torch._C._DisableAutocast():
             out, lse = _run_eagerly(tensors, options)
     else:
@@ -127,7 +132,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Explanation:
     return select(*_gather(*arguments.values()), get_config())[2].explain()
 
 
-def _gather(*arguments: Any) -> tuple[Tensors, Options]:
+def _gather(*arguments: Any, traced: bool = False) -> tuple[Tensors, Options]:
     """Sort attention()'s arguments, given in its order, and resolve autocast and grad mode."""
     # fmt: off
     (
@@ -136,7 +141,7 @@ def _gather(*arguments: Any) -> tuple[Tensors, Options]:
         return_lse, backend,
     ) = arguments
     # fmt: on
-    if is_compiling() or torch._C._is_any_autocast_enabled():
+    if traced or _any_autocast():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
     offsets = None
     if q_offset is not None and isinstance(q_offset, Tensor):
@@ -147,16 +152,25 @@ def _gather(*arguments: Any) -> tuple[Tensors, Options]:
         window = tuple(window)
     needs_grad = needs_bias_grad = False
     if torch.is_grad_enabled():
-        needs_bias_grad = getattr(bias, "requires_grad", False)
-        needs_grad = any(getattr(t, "requires_grad", False) for t in (q, k, v, bias, sinks, k_scale, v_scale))
+        for tensor in (q, k, v, bias, sinks, k_scale, v_scale):
+            if tensor is not None and getattr(tensor, "requires_grad", False):
+                needs_grad = True
+                needs_bias_grad = getattr(bias, "requires_grad", False)
+                break
     # fmt: off
-    return (
-        Tensors(q, k, v, mask, bias, alibi_slopes, sinks, offsets, kv_starts, kv_lens, cu_seqlens_q, cu_seqlens_k,
-                block_table, k_scale, v_scale),
-        Options(causal, scale, window, softcap, dropout_p, layout, q_offset, max_seqlen_q, max_seqlen_k,
-                return_lse, backend, needs_grad, needs_bias_grad),
+    tensors = (
+        q, k, v, mask, bias, alibi_slopes, sinks, offsets, kv_starts, kv_lens, cu_seqlens_q, cu_seqlens_k,
+        block_table, k_scale, v_scale, None,
+    )
+    options = (
+        causal, scale, window, softcap, dropout_p, layout, q_offset, max_seqlen_q, max_seqlen_k, return_lse,
+        backend, needs_grad, needs_bias_grad,
     )
     # fmt: on
+    if traced:
+        return Tensors(*tensors), Options(*options)
+    # A named tuple's own constructor is Python code, and several times slower.
+    return tuple.__new__(Tensors, tensors), tuple.__new__(Options, options)
 
 
 def _autocast(tensor: Any) -> Any:
@@ -168,7 +182,7 @@ def _autocast(tensor: Any) -> Any:
 
 def _with_seed(tensors: Tensors) -> Tensors:
     """Draw the dropout seed on the device, where a replayed CUDA graph draws it again."""
-    return Tensors(*list(tensors)[:-1], torch.randint(2**62, (), device=tensors.q.device))  # type: ignore[arg-type]
+    return Tensors(*list(tensors)[:-1], torch.randint(2**62, (), device=tensors.q.device))
 
 
 def _run_eagerly(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:
@@ -176,6 +190,6 @@ def _run_eagerly(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | N
         tensors = _with_seed(tensors)
     # The function has no forward-mode rule, so dual tensors raise in it instead of losing their tangents.
     if options.needs_grad or forward_ad._current_level >= 0:
-        results: tuple[Tensor, Tensor | None] = Attention.apply(options, *tensors)
+        results: tuple[Tensor, Tensor | None] = Attention.apply(options, *tensors)  # type: ignore[no-untyped-call]
         return results
     return run_forward(tensors, options, active_number())[1][:2]

@@ -18,6 +18,7 @@ from ._validate import validate
 # Decoding makes a route for each key length, so the cache must be bounded. Rebuilding one is cheap.
 MAX_ROUTES = 2048
 _ALIGNMENT_BITS = 15
+_deterministic_algorithms = torch._C._get_deterministic_algorithms
 
 _routes: dict[tuple[object, ...], "Route"] = {}
 _registry.on_change.append(_routes.clear)
@@ -75,7 +76,7 @@ class Route:
         return self._may_fall_back
 
     def forward(self, tensors: Tensors) -> Results | None:
-        """Return the output, the LSE and what the backend saves; or None after a fault that another may mend."""
+        """Return the output, the LSE and what the backend saves; None if another backend must try."""
         if self._views:
             tensors = canonical(tensors, self._options)
         if self._inspects:
@@ -91,7 +92,9 @@ class Route:
             out = from_canonical(out, self._packed, self._options.layout)
             if self._packed and lse is not None:
                 lse = lse[0]
-        return with_strides(out, self._out_strides), lse, saved
+        if out.stride() != self._out_strides:
+            out = with_strides(out, self._out_strides)
+        return out, lse, saved
 
     def backward(
         self,
@@ -135,15 +138,14 @@ def _like(grad: Tensor | None, source: Tensor | None) -> Tensor | None:
 def find_route(tensors: Tensors, options: Options, settings: int) -> Route:
     """Return the route for these arguments under the numbered settings. The key is all that a plan fixes."""
     try:
-        key = (
-            settings,
-            torch._C._get_deterministic_algorithms(),
-            options,
-            *[
-                t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & _ALIGNMENT_BITS)
-                for t in tensors
-            ],
-        )
+        # A flat list built in one loop is the cheapest key that Python offers.
+        parts: list[object] = [settings, _deterministic_algorithms(), options]
+        for t in tensors:
+            if t is None:
+                parts.append(None)
+            else:
+                parts += t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & _ALIGNMENT_BITS
+        key = tuple(parts)
         route = _routes.get(key)
     except (AttributeError, TypeError, RuntimeError):
         validate(tensors, options)  # It names the argument that has no shape or no hash.

@@ -23,7 +23,6 @@ class _KeyPass:
     """The main kernel on mma.sync, whose blocks own keys."""
 
     depth_multiple = BACKWARD_DEPTH_MULTIPLE
-    scales_sums = False
 
     def __init__(self, call: Call) -> None:
         self._tile = tile = backward_tile(call)
@@ -65,7 +64,7 @@ class Backward:
             self.variants["queries"] = Variant("flash/backward_queries.cu", threads, walk_bytes, walk)
         else:
             staging = ELEMENT_BYTES * tile.queries * self._depth
-            self.variants["finish"] = Variant("flash/backward_finish.cu", threads, staging, (*shared, ("SUMS_ARE_SCALED", tile.scales_sums)), starts_early=True)
+            self.variants["finish"] = Variant("flash/backward_finish.cu", threads, staging, shared, starts_early=True)
         self._bias = None
         if t.bias is not None and "bias_grad" in call.features:
             self._bias = BiasGradient(call, t.bias, tile.queries, self._walk_keys)

@@ -31,14 +31,12 @@ def serves(call: Call) -> bool:
 
 
 def decode_tile(call: Call, element_bytes: int) -> DecodeTile:
-    """Give each warp stages of about 8 KB: with 8 warps on a multiprocessor, enough to cover memory's latency."""
-    row_bytes = (call.head_dim + call.value_dim) * element_bytes
-    many_rows = call.q_len * call.heads // call.kv_heads > 16 and max(call.head_dim, call.value_dim) <= 128
-    tile = DecodeTile(32 if many_rows else 16, 32 if row_bytes <= 256 else 16, warps=4, stages=3, resident=2)
-    for smaller in (tile, tile._replace(stages=2), tile._replace(stages=2, warps=2)):
-        if blocks_that_fit(smaller.shared_bytes(call, element_bytes), call) >= (2 if smaller is tile else 1):
-            break
-    return smaller
+    """Fill a multiprocessor's shared memory with loads in flight: about 128 KB of them reach memory's speed."""
+    widest = max(call.head_dim, call.value_dim)
+    rows = 32 if call.q_len * call.heads // call.kv_heads > 16 and widest <= 128 else 16
+    shapes = ((32, 4, 3), (16, 4, 3), (16, 4, 2), (16, 2, 2))
+    tiles = [DecodeTile(rows, keys, warps, stages, resident=2) for keys, warps, stages in shapes]
+    return next(tile for tile in tiles if blocks_that_fit(tile.shared_bytes(call, element_bytes), call))
 
 
 def decode_pass(call: Call, t: Tensors) -> SplitForward:
@@ -48,5 +46,5 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
     defines = variant_defines(call, t)
     own = (("BLOCK_ROWS", tile.rows), ("TILE_KEYS", tile.keys), ("STAGES", tile.stages), ("RESIDENT_BLOCKS", resident))
     kernel = Variant("flash/decode.cu", 32 * tile.warps, shared_bytes, defines + own, starts_early=True)
-    least_keys = 2 * tile.warps * tile.keys
+    least_keys = tile.warps * tile.keys
     return SplitForward(call, t, kernel, defines, tile_rows=tile.rows, resident=resident, least_keys=least_keys)

@@ -9,11 +9,12 @@ from attn_dispatch._call import Call
 
 from ..runtime.driver import Kernel
 from ..runtime.kernels import Defines, Variant
-from ..runtime.params import Schedule, round_up
+from ..runtime.params import Schedule
 from .hopper import CONTROL_BYTES, GROUP_ROWS, GROUP_THREADS, PersistentLaunch, row_bytes
 from .tiles import ROW_TERM_BYTES
 
 _GROUPS = 2
+_PRODUCER_REGISTERS = 24
 # These keep more values of each score alive than a tile of 128 queries has registers for.
 _REGISTER_HUNGRY = frozenset({"softcap", "bias", "dropout", "mask"})
 
@@ -23,9 +24,7 @@ class HopperBackwardTile(NamedTuple):
     sharers: int = 1
     stages: int = 2
     key_stages: int = 2
-    stages_sums: bool = False
-    early_values: bool = True
-    producer_registers: int = 24
+    defers: bool = True
 
     @property
     def keys(self) -> int:
@@ -35,13 +34,12 @@ class HopperBackwardTile(NamedTuple):
 def hopper_backward_tile(call: Call) -> HopperBackwardTile:
     widest = max(call.head_dim, call.value_dim)
     if widest <= 64:
-        return HopperBackwardTile(64) if call.features & _REGISTER_HUNGRY else HopperBackwardTile(128, early_values=False)
-    return HopperBackwardTile(64) if widest <= 128 else HopperBackwardTile(64, sharers=2, key_stages=1)
+        return HopperBackwardTile(64, stages=3) if call.features & _REGISTER_HUNGRY else HopperBackwardTile(128, defers=False)
+    return HopperBackwardTile(64, key_stages=1) if widest <= 128 else HopperBackwardTile(64, sharers=2, key_stages=1, defers=False)
 
 
 class HopperKeyPass:
     resident = 1
-    scales_sums = True
 
     def __init__(self, call: Call) -> None:
         self._call = call
@@ -56,8 +54,7 @@ class HopperKeyPass:
         shared_bytes = (
             tile.key_stages * tile.keys * row
             + tile.stages * tile.queries * (row + ROW_TERM_BYTES)
-            + 2 * tile.sharers * tile.keys * row_bytes(tile.queries)
-            + tile.stages_sums * 4 * tile.queries * round_up(call.head_dim, self.depth_multiple)
+            + (2 + tile.defers) * tile.sharers * tile.keys * row_bytes(tile.queries)
             + CONTROL_BYTES
         )
         defines = (
@@ -65,9 +62,8 @@ class HopperKeyPass:
             ("SHARERS", tile.sharers),
             ("STAGES", tile.stages),
             ("KEY_STAGES", tile.key_stages),
-            ("STAGES_SUMS", tile.stages_sums),
-            ("EARLY_VALUES", tile.early_values),
-            ("PRODUCER_REGISTERS", tile.producer_registers),
+            ("DEFERS", tile.defers),
+            ("PRODUCER_REGISTERS", _PRODUCER_REGISTERS),
         )
         threads = (_GROUPS + 1) * GROUP_THREADS
         return Variant("hopper/backward.cu", threads, shared_bytes, defines, starts_early=True, arch_specific=True)

@@ -8,7 +8,7 @@ from attn_dispatch._call import Call
 
 from ..runtime.kernels import Variant
 from ..runtime.mask_map import CLASSIFY, NO_MAP, map_tiles
-from ..runtime.params import ceil_div, query_schedule, variant_defines
+from ..runtime.params import ceil_div, query_schedule, round_up, variant_defines
 from ..runtime.passes import Kernels
 from .hopper import CONTROL_BYTES, GROUP_ROWS, GROUP_THREADS, PersistentLaunch, row_bytes
 from .tiles import ELEMENT_BYTES
@@ -16,6 +16,7 @@ from .tiles import ELEMENT_BYTES
 MAX_HEAD_DIM = 512
 # A warpgroup's registers hold this many columns of the output. Wider values take a launch for each slice.
 _WIDEST_SLICE = 256
+_PRODUCER_REGISTERS = 40
 _POINTER = struct.Struct("Q")
 
 
@@ -25,7 +26,6 @@ class HopperTile(NamedTuple):
     stages: int = 2
     query_stages: int = 2
     takes_turns: bool = True
-    producer_registers: int = 40
 
     @property
     def queries(self) -> int:
@@ -38,14 +38,25 @@ class HopperTile(NamedTuple):
 
 # By the widest values served, in order of preference; the first that fits is used.
 TILES = {
-    64: [HopperTile(2, 128)],
+    64: [HopperTile(2, 128, stages=3, takes_turns=False)],
     128: [HopperTile(2, 128), HopperTile(2, 128, query_stages=1)],
     256: [HopperTile(2, 80, query_stages=1)],
 }
+# Narrow heads spend more time on the softmax than on products, and a third group hides more of it. Its coarser
+# tiles pay only on long rows that are not cut by a diagonal, and it has no registers to spare for options.
+_THREE_GROUPS = HopperTile(3, 96, stages=4)
+_THREE_GROUPS_FROM_QUERIES = 2048
+_NOT_FOR_THREE_GROUPS = frozenset({"causal", "window", "mask", "bias", "dropout", "packed"})
 _SMALL = [HopperTile(2, keys, query_stages=1) for keys in (64, 48, 32)]
 
 
 def hopper_tile(call: Call, value_dim: int) -> HopperTile:
+    if (
+        max(call.head_dim, value_dim) <= 64
+        and call.q_len >= _THREE_GROUPS_FROM_QUERIES
+        and _NOT_FOR_THREE_GROUPS.isdisjoint(call.features)
+    ):
+        return _THREE_GROUPS
     tiles = [*TILES[min(widest for widest in TILES if value_dim <= widest)], *_SMALL]
     return next(tile for tile in tiles if tile.shared_bytes(call.head_dim, value_dim) <= call.device.shared_memory)
 
@@ -58,20 +69,24 @@ class HopperForward:
         self._starts = [min(index * self._width, call.value_dim - self._width) for index in range(slices)]
         self._tile = tile = hopper_tile(call, self._width)
         self._launch = PersistentLaunch(call, query_schedule(call, t, tile.queries))
+        shared_bytes = tile.shared_bytes(call.head_dim, self._width)
+        staging = ELEMENT_BYTES * tile.queries * round_up(self._width, 16)
+        stages_output = shared_bytes + staging <= call.device.shared_memory
         defines = dict(
             variant_defines(call, t),
             VALUE_DIM=self._width,
             BLOCK_KEYS=tile.keys,
             STAGES=tile.stages,
             QUERY_STAGES=tile.query_stages,
+            STAGES_OUTPUT=stages_output,
             TAKES_TURNS=tile.takes_turns,
-            PRODUCER_REGISTERS=tile.producer_registers,
+            PRODUCER_REGISTERS=_PRODUCER_REGISTERS,
         )
         self.variants = {
             "forward": Variant(
                 "hopper/forward.cu",
                 (tile.groups + 1) * GROUP_THREADS,
-                tile.shared_bytes(call.head_dim, self._width),
+                shared_bytes + stages_output * staging,
                 tuple(defines.items()),
                 starts_early=True,
                 arch_specific=True,

@@ -1,6 +1,9 @@
 """A call in the form that kernels take: csrc/primitives/variant.cuh's macros, and params.cuh's structs."""
 
+import functools
+import operator
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -30,7 +33,6 @@ _OPEN = 2**62 - 1  # A window side that hides nothing, and still adds to any pos
 # What the streams of one section of the schedule may read: well under the L2 cache of a large GPU.
 _SECTION_BYTES = 12 * 2**20
 
-_INPUTS = struct.Struct(f"{len(Tensors._fields)}Q")
 _PROBLEM = struct.Struct("18q8q" + "2qi4x" * 8 + "4q" + "9i2I2iI4f")
 _OUTPUTS = struct.Struct("3Q3q")
 _SCHEDULE = struct.Struct("4i")
@@ -62,7 +64,7 @@ def size_refusals(call: Call, t: Tensors) -> list[str]:
 def variant_defines(call: Call, t: Tensors) -> Defines:
     """Return the macros that every kernel for this call shares."""
     bias_layout = _key_layout(t.bias)
-    if t.bias is not None and bias_layout == _ADJACENT_KEYS:
+    if t.bias is not None and bias_layout == _ADJACENT_KEYS and t.bias.element_size() == 2:
         words = (t.bias.data_ptr() // t.bias.element_size(), t.bias.shape[3], *score_strides(t.bias)[:3])
         bias_layout = _ADJACENT_KEYS if any(word % 2 for word in words) else _PAIRED_KEYS
     # A scale too small to divide by is as good as zero.
@@ -109,8 +111,12 @@ def _small(tensor: Tensor | None) -> tuple[int, int, int]:
     return tensor.stride(0) if tensor.dim() == 2 else 0, tensor.stride(-1), DTYPE_CODES[tensor.dtype]
 
 
-def pack_inputs(tensors: Tensors) -> bytes:
-    return _INPUTS.pack(*[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+@functools.cache
+def input_packer(present: tuple[int, ...]) -> Callable[[Tensors], bytes]:
+    """Return a function that packs `Inputs` for calls that have the tensors at these positions."""
+    pack = struct.Struct("".join("Q" if i in present else "8x" for i in range(len(Tensors._fields)))).pack
+    pick, pointer = operator.itemgetter(*present), Tensor.data_ptr
+    return lambda tensors: pack(*map(pointer, pick(tensors)))
 
 
 def pack_problem(call: Call, t: Tensors) -> bytes:
@@ -144,15 +150,16 @@ def pack_problem(call: Call, t: Tensors) -> bytes:
 class ForwardOutputs:
     """Allocates what a forward pass writes, and packs its `Outputs`."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, q: Tensor) -> None:
         self._call = call
+        self._like_q = (q.shape, q.stride()) == (call.out_shape, call.out_strides)
         self._needs_lse = call.needs_lse
         batch, head, row, _ = call.out_strides
         self.strides = (batch if call.out_shape[0] > 1 else 0, head, row)
 
-    def allocate(self) -> tuple[tuple[Tensor, Tensor | None, Tensor | None], bytes]:
+    def allocate(self, q: Tensor) -> tuple[tuple[Tensor, Tensor | None, Tensor | None], bytes]:
         call = self._call
-        out = call.new_output()
+        out = torch.empty_like(q) if self._like_q else call.new_output()  # The first parses less.
         if not self._needs_lse:
             return (out, None, None), _OUTPUTS.pack(out.data_ptr(), 0, 0, *self.strides)
         lse = call.new_lse()

@@ -12,7 +12,7 @@ from attn_dispatch._call import Call
 from . import kernels
 from .driver import Kernel
 from .kernels import Variant
-from .params import ForwardOutputs, pack_inputs, pack_problem
+from .params import ForwardOutputs, input_packer, pack_problem
 
 # A pass names each kernel that it needs, and gets them loaded under the same names.
 Kernels = Mapping[str, Kernel]
@@ -46,13 +46,14 @@ class KernelPlan(Plan):
     ) -> None:
         self._forward, self._backward = forward, backward
         self._problem = pack_problem(call, tensors)
-        self._outputs = ForwardOutputs(call)
+        self._outputs = ForwardOutputs(call, tensors.q)
+        self._pack_inputs = input_packer(tuple([i for i, t in enumerate(tensors) if t is not None]))
         variants = forward.variants | backward.variants if backward else forward.variants
         self._kernels = dict(zip(variants, kernels.load(backend, call.device, [*variants.values()]), strict=True))
 
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        results, outputs = self._outputs.allocate()
-        self._forward.run(self._kernels, tensors, pack_inputs(tensors) + self._problem, outputs)
+        results, outputs = self._outputs.allocate(tensors.q)
+        self._forward.run(self._kernels, tensors, self._pack_inputs(tensors) + self._problem, outputs)
         return results
 
     def backward(
@@ -60,7 +61,7 @@ class KernelPlan(Plan):
     ) -> Gradients:
         assert self._backward is not None
         assert saved is not None
-        params = pack_inputs(tensors) + self._problem
+        params = self._pack_inputs(tensors) + self._problem
         results = (out, lse.contiguous(), saved.contiguous())
         return self._backward.run(
             self._kernels, tensors, params, results, d_out, None if d_lse is None else d_lse.contiguous()

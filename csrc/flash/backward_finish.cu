@@ -1,4 +1,4 @@
-// After the backward pass: writes the float32 sums of dQ in q's dtype and layout.
+// After the backward pass: scales the float32 sums of dQ, and writes them in q's dtype and layout.
 #include "flash/backward.cuh"
 
 namespace ad {
@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) flash_backward_finish(con
       d_q.block[0][n][i] = QuerySums::kVectorAtomics ? four.at[i] : block[QuerySums::lane_offset(i)];
     }
   }
-  if constexpr (!SUMS_ARE_SCALED) d_q.scale(p.problem.scale);
+  d_q.scale(p.problem.scale);
   const int first_row = sequence.q_first + work.first + warp_first;
   store_rows(d_q, Staging{shared_base()}[warp_index()].base,
              rows_of<Element>(g.d_q, g.d_q_strides, sequence.batch, work.head, first_row), work.rows() - warp_first,

@@ -136,8 +136,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) flash_dec
       multiply_add<kDepth>(scores, q, right_transposed(stage.k));
     }
     prepare_scores(scores, p, work.sequence, rows, ring.first_key());
-    softmax.follow_peaks(scores).apply(output);
-    softmax.weigh(scores);
+    softmax.weigh(scores, output);
     if constexpr (kQuantized) {
       load_scales(scales, stage.v_scales);
       value_unit.scale(scores, scales, output);

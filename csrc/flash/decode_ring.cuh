@@ -143,10 +143,10 @@ class KeyRing {
       static_assert(kTileKeys * Tile::kRun % kWarpSize == 0, "every lane must reach the shuffle");
       for_own_rows<Tile, kWarpSize>(lane_index(), [&](int row, int chunk, int step) {
         const KvElement* start = source.origin() + __shfl_sync(kAllLanes, own, row + step);
-        copy_row_async<Source::kWidth>(tile, row, chunk, step, start, work_.keys.contains(first + row + step));
+        copy_row_async<Source::kWidth, true>(tile, row, chunk, step, start, work_.keys.contains(first + row + step));
       });
     } else {
-      source.template copy<kWarpSize>(tile, first, lane_index());
+      source.template copy<kWarpSize, true>(tile, first, lane_index());
     }
   }
 

@@ -74,8 +74,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_fo
     if (walk.has(tile)) keys.load<kThreads>(k_tile, tile * kBlockKeys);
     commit_copies();
 
-    softmax.follow_peaks(scores).apply(output);
-    softmax.weigh(scores);
+    softmax.weigh(scores, output);
     score_tile.drop(dropout, scores);
     multiply_add<kBlockKeys>(output, to_fragments(scores), right(v_tile));
   }

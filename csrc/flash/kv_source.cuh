@@ -32,10 +32,10 @@ class KvSource {
   }
 
   // Starts copying them as they are stored.
-  template <int kThreads, class Tile>
+  template <int kThreads, bool kReadOnce = false, class Tile>
   DEVICE void copy(const Tile& tile, int first, int thread) const {
     each_row<Tile, kThreads>(first, thread, [&](int row, int chunk, int step, const KvElement* source, KeyPlace, bool valid) {
-      copy_row_async<kWidth>(tile, row, chunk, step, source, valid);
+      copy_row_async<kWidth, kReadOnce>(tile, row, chunk, step, source, valid);
     });
   }
 

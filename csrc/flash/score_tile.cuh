@@ -24,10 +24,21 @@ class ScoreTile {
         query_(first_query + (kTransposed ? lane_column() : lane_row())),
         key_(first_key + (kTransposed ? lane_row() : lane_column())) {}
 
+  // Loads a half-precision bias now, so that a product can hide the wait. It takes a register for each pair.
+  DEVICE void fetch_bias() {
+    if constexpr (kLoadsPairs) {
+      Scores::each([&](int r, int c) {
+        if (c % 2 == 0) bias_[r][c / 2] = load_bias_pair(r, c);
+      });
+      fetched_ = true;
+    }
+  }
+
   // Turns dot products into scores, and hidden ones into -inf. `mixed` says that the mask must be read.
-  DEVICE void prepare(Scores& scores, bool mixed) const {
+  // A caller that knows the tile to lie inside every row's window can say so with `at_edge`.
+  DEVICE void prepare(Scores& scores, bool mixed, bool at_edge = true) const {
     squash_all(scores);
-    finish(scores, mixed);
+    finish(scores, mixed, at_edge);
   }
 
   // The two halves of prepare(). Backward needs the values in between for the softcap's derivative.
@@ -37,13 +48,20 @@ class ScoreTile {
     }
   }
 
-  // A caller that knows the tile to lie inside every row's window can say so with `at_edge`.
-  DEVICE void finish(Scores& scores, bool mixed, bool at_edge = true) const {
+  DEVICE void finish(Scores& scores, bool mixed, bool at_edge) const {
     if constexpr (kScalesScores) {
       const float distance = HeadScores::distance(sequence_, query_, key_);
+      u32 pair[Scores::kLaneRows] = {};
       Scores::each([&](int r, int c) {
+        float bias = 0;
+        if constexpr (kLoadsPairs) {
+          if (c % 2 == 0) pair[r] = load_bias_pair(r, c);
+          bias = to_float(Paired{u16(pair[r] >> c % 2 * 16)});
+        } else if constexpr (kHasBias) {
+          bias = to_float(head_.bias.at(query_ + query_step(r, c), key_, key_step(r, c)));
+        }
         const float own_distance = distance + float(query_step(r, c) - key_step(r, c));
-        scores.at(r, c) = head_.score(problem_, scores.at(r, c), bias(r, c), own_distance);
+        scores.at(r, c) = head_.score(problem_, scores.at(r, c), bias, own_distance);
       });
     }
     if (kHasMask && mixed) {
@@ -83,17 +101,11 @@ class ScoreTile {
   static DEVICE constexpr int query_step(int r, int c) { return kTransposed ? column_step(c) : row_step(r); }
   static DEVICE constexpr int key_step(int r, int c) { return kTransposed ? row_step(r) : column_step(c); }
 
-  DEVICE float bias(int r, int c) const {
-    const int query = query_ + query_step(r, c);
-    if constexpr (!kHasBias) {
-      return 0;
-    } else if constexpr (kBiasLayout == kPairedKeys && !kTransposed) {
-      // Neighbouring columns ask for the same pair, and the compiler loads it once.
-      using Pair = Vector<BiasElement, 2>;
-      return to_float(head_.bias.template at<Pair>(query, key_, key_step(r, c & ~1)).at[c % 2]);
-    } else {
-      return to_float(head_.bias.at(query, key_, key_step(r, c)));
-    }
+  static constexpr bool kLoadsPairs = kBiasLayout == kPairedKeys && !kTransposed;
+  using Paired = Either<kSame<BiasElement, Half>, Half, BFloat16>;
+
+  DEVICE u32 load_bias_pair(int r, int c) const {
+    return fetched_ ? bias_[r][c / 2] : head_.bias.pair_at(query_ + query_step(r, c), key_, key_step(r, c));
   }
 
   DEVICE void hide_outside_window(Scores& scores) const {
@@ -101,19 +113,30 @@ class ScoreTile {
     for (int r = 0; r < Scores::kLaneRows; ++r) {
       const int row = (kTransposed ? key_ : query_) + row_step(r), column = kTransposed ? query_ : key_;
       const Span seen = kTransposed ? sequence_.queries_of({row, row + 1}) : sequence_.keys_of({row, row + 1});
-      const int begin = seen.begin - column, end = seen.end - column;
+      const int begin = columns_before(seen.begin - column), end = columns_before(seen.end - column);
 #pragma unroll
-      for (int c = 0; c < Scores::kLaneColumns; ++c) {
-        if (column_step(c) < begin || column_step(c) >= end) scores.at(r, c) = -infinity();
+      for (int first = 0; first < Scores::kLaneColumns; first += 32) {
+        // Testing bits takes a third of the instructions that comparing with both bounds does.
+        const u32 visible = low_bits(end - first) & ~low_bits(begin - first);
+#pragma unroll
+        for (int c = first; c < lesser(first + 32, Scores::kLaneColumns); ++c) {
+          if (!(visible & 1u << (c - first))) scores.at(r, c) = -infinity();
+        }
       }
     }
   }
+
+  // How many of a lane's columns have a step under `step`; 0 or less if none.
+  static DEVICE int columns_before(int step) { return (step >> 3) * 2 + lesser(step & 7, 2); }
+  static DEVICE u32 low_bits(int count) { return __funnelshift_lc(~0u, 0, greater(count, 0)); }
 
   const Problem& problem_;
   const Sequence& sequence_;
   const HeadScores& head_;
   const int first_query_, first_key_;
   const int query_, key_;  // Of this lane's first score.
+  u32 bias_[Scores::kLaneRows][Scores::kLaneColumns / 2];
+  bool fetched_ = false;
 };
 
 }  // namespace ad

@@ -11,54 +11,39 @@ class WarpSoftmax {
  public:
   static constexpr int kLaneRows = kRows / 8;
 
-  // What the output summed so far must be multiplied by, before the new weights are added to it.
-  struct Correction {
-    bool needed;
-    float factor[kLaneRows];
-
-    template <class Output>
-    DEVICE void apply(Output& output) const {
-      if (needed) output.scale_rows(factor);
-    }
-  };
-
   DEVICE explicit WarpSoftmax(const Problem& s) : scale_(exponent_scale(s)) {}
 
-  // The first step for each tile. Most tiles leave every reference where it is, and then need no shuffle and no
-  // rescaling.
-  template <class Scores>
-  DEVICE Correction follow_peaks(Scores& scores) {
-    float peak[kLaneRows] = {};
-    Scores::each([&](int r, int c) { peak[r] = c == 0 ? scores.at(r, c) : fmaxf(peak[r], scores.at(r, c)); });
-    bool moves = false;
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) moves |= row_[r].must_move(peak[r], scale_);
-
-    Correction correction = {bool(__any_sync(kAllLanes, moves)), {}};
-    if (correction.needed) {
-      bool pivots = false;
-#pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) {
-        correction.factor[r] = row_[r].move_to(quad_max(peak[r]), scale_);
-        pivots |= row_[r].pivot(scale_) != 0;
-      }
-      if (__any_sync(kAllLanes, pivots)) {
-        Scores::each([&](int r, int c) { scores.at(r, c) -= row_[r].pivot(scale_); });
-      }
-    }
-    return correction;
+  // Turns a tile's scores into weights, in place, and rescales the output summed so far if it must.
+  template <class Scores, class Output>
+  DEVICE void weigh(Scores& scores, Output& output) {
+    follow_peaks(scores, [&](const float (&factor)[kLaneRows]) { output.scale_rows(factor); });
+    float sum[kLaneRows] = {};
+    exponentiate(scores, sum);
+    add(sum);
   }
 
-  // The second step: turns scores into weights, in place.
-  template <class Scores>
-  DEVICE void weigh(Scores& scores) {
-    float shift[kLaneRows];
+  // The same, for a kernel with registers to keep the scores while it packs their weights, which saves looking
+  // for peaks. It takes the weights against the old references, and starts over if their sum shows an overflow.
+  // `finish` gets the weights. `output` is not touched if `fresh`.
+  template <class Scores, class Output, class Finish>
+  DEVICE void weigh_hopefully(Scores& scores, Output& output, bool fresh, Finish finish) {
+    constexpr float kLargestSum = 1 << 13;
+    float sum[kLaneRows] = {};
+    for (bool careful = !settled_;; careful = true) {
+      if (careful) {
+        follow_peaks(scores, [&](const float (&factor)[kLaneRows]) {
+          if (!fresh) output.scale_rows(factor);
+        });
+      }
+      Scores weights = scores;
+      exponentiate(weights, sum);
+      finish(weights);
+      bool fits = true;
 #pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) shift[r] = row_[r].shift(scale_);
-    Scores::each([&](int r, int c) {
-      scores.at(r, c) = fast_exp2(fmaf(scores.at(r, c), scale_, -shift[r]));
-      row_[r].sum += scores.at(r, c);
-    });
+      for (int r = 0; r < kLaneRows; ++r) fits &= sum[r] <= kLargestSum;
+      if (careful || __all_sync(kAllLanes, fits)) break;
+    }
+    add(sum);
   }
 
   // Each lane has summed its own columns only.
@@ -68,6 +53,11 @@ class WarpSoftmax {
   DEVICE void finish(float (&factor)[kLaneRows], const Params& p, const Outputs& outputs, const Sequence& sequence, int head,
                      int first_query) const {
     const Problem& s = p.problem;
+    if (!outputs.lse && !p.in.sinks) {
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) factor[r] = whole_row(r).normalizer() * (kHasDropout ? s.dropout_scale : 1);
+      return;
+    }
     const float sink = load_sink(p, head);
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
@@ -83,11 +73,55 @@ class WarpSoftmax {
   DEVICE void reset() {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) row_[r] = {};
+    settled_ = false;
   }
 
  private:
+  // Most tiles leave every reference where it is, and then need no shuffle and no rescaling.
+  template <class Scores, class Rescale>
+  DEVICE void follow_peaks(Scores& scores, Rescale rescale) {
+    float peak[kLaneRows] = {};
+    Scores::each([&](int r, int c) { peak[r] = c == 0 ? scores.at(r, c) : fmaxf(peak[r], scores.at(r, c)); });
+    bool moves = false;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) moves |= row_[r].must_move(peak[r], scale_);
+    if (!__any_sync(kAllLanes, moves)) return;
+
+    float factor[kLaneRows];
+    bool huge = false, pivots = false;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      factor[r] = row_[r].move_to(quad_max(peak[r]), scale_);
+      huge |= row_[r].is_huge(scale_);
+      pivots |= row_[r].pivot(scale_) != 0;
+    }
+    rescale(factor);
+    // ALiBi's scores climb with every tile, so there hope would always be dashed.
+    settled_ = !kHasAlibi && !__any_sync(kAllLanes, huge);
+    if (__any_sync(kAllLanes, pivots)) {
+      Scores::each([&](int r, int c) { scores.at(r, c) -= row_[r].pivot(scale_); });
+    }
+  }
+
+  template <class Scores>
+  DEVICE void exponentiate(Scores& scores, float (&sum)[kLaneRows]) const {
+    float shift[kLaneRows];
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) shift[r] = row_[r].shift(scale_);
+    Scores::each([&](int r, int c) {
+      scores.at(r, c) = fast_exp2(fmaf(scores.at(r, c), scale_, -shift[r]));
+      sum[r] = c == 0 ? scores.at(r, c) : sum[r] + scores.at(r, c);
+    });
+  }
+
+  DEVICE void add(const float (&sum)[kLaneRows]) {
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) row_[r].sum += sum[r];
+  }
+
   const float scale_;
   RowSoftmax row_[kLaneRows];
+  bool settled_ = false;  // Every row has a reference that needs no pivot.
 };
 
 }  // namespace ad

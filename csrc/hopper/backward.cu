@@ -1,7 +1,7 @@
 // The backward pass on Hopper. As in flash/backward.cu, a block owns keys and computes transposed scores.
 //
-// Each step has five products, ordered so that one is running whenever a group does anything else: dQ of the
-// step before goes out under the scores, the exponentials run under dP, and dS under dV.
+// dQ needs both groups' dS. Were it taken in the same step, the groups would wait for each other, and then leave
+// the tensor cores idle at the same moments. So where shared memory allows, it is deferred by one step.
 #include "hopper/backward_producer.cuh"
 
 namespace ad {
@@ -20,10 +20,11 @@ class Consumer {
     for (int slot = 0;; slot = (slot + 1) % Item::kSlots) {
       shared_.key_ring.wait_full();
       const Item& item = shared_.item(slot);
-      if (item.state == Item::kEnd) break;
+      const int state = __shfl_sync(kAllLanes, int(item.state), 0);
+      if (state == Item::kEnd) break;
       d_k_.clear();
       d_v_.clear();
-      if (item.state == Item::kBusy) {
+      if (state == Item::kBusy) {
         zero_padding(item);
         walk_queries(item);
       }
@@ -31,10 +32,10 @@ class Consumer {
       store(d_k_, p_.problem.scale, item, g_.d_k, g_.d_k_strides, kHeadDim);
       store(d_v_, p_.problem.dropout_scale, item, g_.d_v, g_.d_v_strides, kValueDim);
     }
-    if constexpr (kStagesSums) wait_float_sources();
   }
 
  private:
+  static constexpr int kNoTile = -1;
   using Scores = GroupAccumulator<kGroupQueries>;
   using QueryGradient = GroupAccumulator<kSumColumns>;
 
@@ -56,7 +57,7 @@ class Consumer {
 
   DEVICE TileNote await_queries(const Item& item) const {
     shared_.query_ring.wait_full();
-    const TileNote note = shared_.note();
+    const TileNote note = shared_.note().read();
     if (note.is(TileNote::kPadded)) {
       const Span valid = {0, item.sequence.q_len - note.first};
       shared_.q[shared_.query_ring.stage()].zero_rows_outside<kConsumerThreads>(valid);
@@ -67,102 +68,100 @@ class Consumer {
   }
 
   DEVICE void walk_queries(const Item& item) {
-    const auto k = shared_.k[shared_.key_ring.stage()];
-    const auto v = shared_.v[shared_.key_ring.stage()];
-    QueryGradient unsent;
-    TileNote previous = {-1, 0};
-    while (!previous.is(TileNote::kLast)) {
+    TileNote previous = {kNoTile, 0};
+    do {
       const TileNote note = await_queries(item);
-      const auto q = shared_.q[shared_.query_ring.stage()];
-      const auto d_out = shared_.d_out[shared_.query_ring.stage()];
-      const int group_query = share() * kGroupQueries;
-
-      Scores scores, d_scores;
-      start_product<round_up(kHeadDim, 16)>(scores, by_outer(k, group_key()), by_outer(q, group_query));
-      if (previous.first >= 0) send_query_gradient(unsent, item, previous);
-      start_product<round_up(kValueDim, 16)>(d_scores, by_outer(v, group_key()), by_outer(d_out, group_query));
-
-      const HeadScores head(p_, item.sequence.batch, note.number());
-      const ScoreTile<Scores, true> tile(p_, item.sequence, head, note.first + group_query, item.first_key + warp_key());
-      ScoreGradient<Scores, true> gradient(p_.problem, tile, {shared_at<RowTerms>(shared_.row_terms()), group_query});
-      finish_products<1>(scores);
-      gradient.recompute(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge));
-      pin(scores);
-
-      // Without dropout the weights are final here, and dV need not wait for dP.
-      constexpr bool kEarlyValues = EARLY_VALUES && kSharers == 1 && !kHasDropout;
       Fragments<16, kGroupQueries> weights, d_weights;
-      if constexpr (kEarlyValues) {
-        weights.assign(scores);
-        start_product<kGroupQueries>(d_v_, weights, by_depth(d_out), true);
-      } else {
-        // A wait that is a loop keeps the assembler from hoisting the next one over the exponentials.
-        shared_.query_ring.wait_full();
-      }
-      finish_products<kEarlyValues ? 1 : 0>(d_scores);
-      gradient.differentiate(scores, d_scores, Dropout(p_, item.sequence, note.number()));
-      if constexpr (!kEarlyValues) weights.assign(scores);
-      d_weights.assign(d_scores);
+      differentiate(weights, d_weights, item, note);
+      const int old_buffer = buffer_;
+      if constexpr (kSumsQueries || kSharers > 1) share_weights(weights, d_weights);
 
-      const auto d_score_tile = shared_.d_scores[buffer_], weight_tile = shared_.weights[buffer_];
-      buffer_ ^= 1;
-      if constexpr (kSharers == 1) {
-        if constexpr (!kEarlyValues) start_product<kGroupQueries>(d_v_, weights, by_depth(d_out), true);
-        start_product<kGroupQueries>(d_k_, d_weights, by_depth(q), true);
-      } else {
-        store_fragments(weight_tile, weights, warp_key(), group_query);
-      }
-      if constexpr (kSumsQueries || kSharers > 1) {
-        store_fragments(d_score_tile, d_weights, warp_key(), group_query);
-        publish_shared();
-        sync_named(kAllConsumers, kConsumerThreads);
-      }
-      if constexpr (kSharers > 1) {
-        start_product<kBlockQueries>(d_v_, by_outer(weight_tile), by_depth(d_out, group_ * d_v_.kColumns), true);
-        start_product<kBlockQueries>(d_k_, by_outer(d_score_tile), by_depth(q, group_ * d_k_.kColumns), true);
-      }
       QueryGradient d_q;
+      if constexpr (kSumsQueries) start_query_gradient(d_q, kDefers ? old_buffer : buffer_);
+      start_key_gradients(weights, d_weights);
       if constexpr (kSumsQueries) {
-        start_product<kBlockKeys>(d_q, by_depth(d_score_tile, sum_row()), by_depth(k, sum_column()));
+        finish_products<2>(d_q);
+        send_query_gradient(d_q, item, kDefers ? previous : note);
       }
-      finish_products<kSumsQueries ? 1 : 0>(d_k_, d_v_);
+      finish_products<0>(d_k_, d_v_);
       shared_.query_ring.release();
-      if constexpr (kSumsQueries) {
-        // Scaling moves dQ out of a product's registers. Reading those under a later product would make the
-        // assembler run all products one at a time.
-        finish_products<0>(d_q);
-        unsent = d_q;
-        unsent.scale(p_.problem.scale);
-      }
       previous = note;
+    } while (!previous.is(TileNote::kLast));
+
+    if constexpr (kDefers) {
+      QueryGradient d_q;
+      await_weights();
+      start_query_gradient(d_q, buffer_);
+      finish_products<0>(d_q);
+      send_query_gradient(d_q, item, previous);
     }
-    send_query_gradient(unsent, item, previous);
   }
 
-  DEVICE void send_query_gradient(const QueryGradient& d_q, const Item& item, TileNote note) const {
-    if constexpr (kSumsQueries) {
-      QuerySums& sums = g_.query_sums[g_.first_tile(p_, item.sequence, note.number()) + u32(note.first) / kBlockQueries];
-      const int row = sum_row() + warp_in_group() * 16;
-      if (note.first + row >= item.sequence.q_len) return;
-      if constexpr (kStagesSums) {
-        // A warp's blocks are contiguous, so each warp sends its own and waits for no other.
-        const int offset = QuerySums::block_offset(row, sum_column());
-        const u32 staging = shared_.sums + offset * sizeof(float);
-        wait_float_sources();
-        __syncwarp();
-#pragma unroll
-        for (int n = 0; n < kSumColumns / 8; ++n) {
-          const float(&x)[4] = d_q.block[0][n];
-          const int index = QuerySums::block_offset(0, n * 8) + QuerySums::lane_offset(0);
-          shared_at<Vector<float, 4>>(staging + index * sizeof(float)) = {{x[0], x[1], x[2], x[3]}};
-        }
-        publish_shared();
-        __syncwarp();
-        if (is_elected()) add_floats_async(sums.value + offset, staging, 16 * kSumColumns * sizeof(float));
-      } else {
-        sums.add(d_q, row, sum_column());
-      }
+  DEVICE void differentiate(Fragments<16, kGroupQueries>& weights, Fragments<16, kGroupQueries>& d_weights,
+                            const Item& item, TileNote note) const {
+    const int keys = shared_.key_ring.stage(), queries = shared_.query_ring.stage(), first = share() * kGroupQueries;
+    Scores scores, d_scores;
+    start_product<round_up(kHeadDim, 16)>(scores, by_outer(shared_.k[keys], group_key()), by_outer(shared_.q[queries], first));
+    start_product<round_up(kValueDim, 16)>(d_scores, by_outer(shared_.v[keys], group_key()), by_outer(shared_.d_out[queries], first));
+
+    const HeadScores head(p_, item.sequence.batch, note.number());
+    const ScoreTile<Scores, true> tile(p_, item.sequence, head, note.first + first, item.first_key + warp_key());
+    ScoreGradient<Scores, true> gradient(p_.problem, tile, {shared_at<RowTerms>(shared_.row_terms()), first});
+    finish_products<1>(scores);
+    gradient.recompute(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge));
+    // These two keep the compiler and the assembler from hoisting the wait for dP over the exponentials.
+    pin(scores);
+    shared_.query_ring.wait_full();
+    finish_products<0>(d_scores);
+    gradient.differentiate(scores, d_scores, Dropout(p_, item.sequence, note.number()));
+    weights.assign(scores);
+    d_weights.assign(d_scores);
+  }
+
+  // Waits until every warp has shared what this one shared last.
+  DEVICE void await_weights() const { wait_phase(shared_.weights_ready(), parity_); }
+
+  DEVICE void share_weights(const Fragments<16, kGroupQueries>& weights, const Fragments<16, kGroupQueries>& d_weights) {
+    // A warp that has shared step n is done with step n - 1, and so with the buffer that is next.
+    if constexpr (kDefers) await_weights();
+    buffer_ = buffer_ + 1 == kWeightBuffers ? 0 : buffer_ + 1;
+    store_fragments(shared_.d_scores[buffer_], d_weights, warp_key(), share() * kGroupQueries);
+    if constexpr (kSharers > 1) store_fragments(shared_.weights[buffer_], weights, warp_key(), share() * kGroupQueries);
+    publish_shared();
+    if constexpr (kDefers) {
+      __syncwarp();
+      if (lane_index() == 0) arrive(shared_.weights_ready());
+      parity_ ^= 1;
+    } else {
+      sync_named(kAllConsumers, kConsumerThreads);
     }
+  }
+
+  DEVICE void start_key_gradients(Fragments<16, kGroupQueries>& weights, Fragments<16, kGroupQueries>& d_weights) {
+    const auto q = by_depth(shared_.q[shared_.query_ring.stage()], share() * d_k_.kColumns);
+    const auto d_out = by_depth(shared_.d_out[shared_.query_ring.stage()], share() * d_v_.kColumns);
+    if constexpr (kSharers == 1) {
+      start_product<kGroupQueries>(d_v_, weights, d_out, true);
+      start_product<kGroupQueries>(d_k_, d_weights, q, true);
+    } else {
+      start_product<kBlockQueries>(d_v_, by_outer(shared_.weights[buffer_]), d_out, true);
+      start_product<kBlockQueries>(d_k_, by_outer(shared_.d_scores[buffer_]), q, true);
+    }
+  }
+
+  DEVICE void start_query_gradient(QueryGradient& d_q, int buffer) const {
+    start_product<kBlockKeys>(d_q, by_depth(shared_.d_scores[buffer], sum_row()),
+                              by_depth(shared_.k[shared_.key_ring.stage()], sum_column()));
+  }
+
+  // The atomic adds return nothing, so they drain while the next products run. Staging them for the TMA is
+  // slower: shared memory's bandwidth is this kernel's scarcest resource.
+  DEVICE void send_query_gradient(const QueryGradient& d_q, const Item& item, TileNote note) const {
+    const int row = sum_row() + warp_in_group() * 16;
+    // A vote, so that the compiler sees a uniform branch.
+    if (__any_sync(kAllLanes, note.first == kNoTile || note.first + row >= item.sequence.q_len)) return;
+    const i64 tile = g_.first_tile(p_, item.sequence, note.number()) + u32(note.first) / kBlockQueries;
+    g_.query_sums[tile].add(d_q, row, sum_column());
   }
 
   template <class Sum>
@@ -178,7 +177,8 @@ class Consumer {
   const Gradients& g_;
   Shared shared_;
   const int group_;
-  int buffer_ = 0;
+  int buffer_ = 0;  // That the latest weights went to.
+  u32 parity_ = 1;
   GroupAccumulator<kSharers == 1 ? round_up(kHeadDim, 16) : kDepth / kSharers> d_k_;
   GroupAccumulator<kSharers == 1 ? round_up(kValueDim, 16) : kValueDepth / kSharers> d_v_;
 };

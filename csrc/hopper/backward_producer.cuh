@@ -12,9 +12,10 @@ constexpr int kSharers = SHARERS;
 constexpr int kBlockKeys = kGroups * kGroupRows / kSharers;
 constexpr int kStages = STAGES, kKeyStages = KEY_STAGES;
 constexpr bool kSumsQueries = SUMS_QUERIES;
-// Whether dQ goes out through shared memory and the TMA, or straight from registers.
-constexpr bool kStagesSums = STAGES_SUMS;
-static_assert(kGroups == 2);
+// Whether each step takes dQ of the step before. An item's first step then computes one that it drops.
+constexpr bool kDefers = DEFERS && kSumsQueries;
+constexpr int kWeightBuffers = kDefers ? 3 : 2;
+static_assert(kGroups == 2 && !(kDefers && kSharers > 1));
 
 struct Arguments {
   TensorMap q, k, v, d_out;
@@ -41,35 +42,35 @@ struct Shared {
   using QueryTile = PanelTile<kBlockQueries, kHeadDim>;
   using OutputTile = PanelTile<kBlockQueries, kValueDim>;
   using WeightTile = PanelTile<kBlockKeys, kBlockQueries>;
-  static constexpr int kSumBytes = kStagesSums ? sizeof(QuerySums) : 0;
 
   KeyTile k{shared_base()};
   ValueTile v{k[kKeyStages].base};
   QueryTile q{v[kKeyStages].base};
   OutputTile d_out{q[kStages].base};
-  // Two of each, so that one barrier for each step is enough.
   WeightTile d_scores{d_out[kStages].base};
-  WeightTile weights{d_scores[2].base};  // Only with sharers.
-  u32 sums = weights[kSharers > 1 ? 2 : 0].base;
-  u32 terms = sums + kSumBytes;
+  WeightTile weights{d_scores[kWeightBuffers].base};  // Only with sharers.
+  u32 terms = weights[kSharers > 1 ? kWeightBuffers : 0].base;
   u32 barriers = terms + kStages * sizeof(RowTerms);
   Ring<kKeyStages> key_ring{barriers};
   Ring<kStages> query_ring{barriers + u32(sizeof(Ring<kKeyStages>::Barriers))};
 
-  static constexpr int kNotesAt = sizeof(Ring<kKeyStages>::Barriers) + sizeof(Ring<kStages>::Barriers);
+  static constexpr int kReadyAt = sizeof(Ring<kKeyStages>::Barriers) + sizeof(Ring<kStages>::Barriers);
+  static constexpr int kNotesAt = kReadyAt + sizeof(u64);
   static constexpr int kItemsAt = kNotesAt + kStages * sizeof(TileNote);
   static_assert(SHARED_BYTES >= kKeyStages * (KeyTile::kBytes + ValueTile::kBytes) +
                                     kStages * (QueryTile::kBytes + OutputTile::kBytes + sizeof(RowTerms)) +
-                                    2 * kSharers * WeightTile::kBytes + kSumBytes + kItemsAt + Item::kSlots * sizeof(Item));
+                                    kWeightBuffers * kSharers * WeightTile::kBytes + kItemsAt + Item::kSlots * sizeof(Item));
 
   // A tile's note travels with its queries. Its number is their head.
   DEVICE TileNote& note() const { return shared_at<TileNote>(barriers + kNotesAt + query_ring.stage() * sizeof(TileNote)); }
+  DEVICE u32 weights_ready() const { return barriers + kReadyAt; }
   DEVICE u32 row_terms() const { return terms + query_ring.stage() * sizeof(RowTerms); }
   DEVICE Item& item(int slot) const { return shared_at<Item>(barriers + kItemsAt + slot * sizeof(Item)); }
 
   DEVICE void init() const {
     key_ring.init();
     query_ring.init();
+    init_barrier(weights_ready(), kConsumerThreads / kWarpSize);
   }
 };
 

@@ -1,8 +1,8 @@
 // The forward pass on Hopper, after the design of FlashAttention-3 (Shah et al., 2024).
 //
-// Each consumer group owns 64 queries. It takes the softmax of one tile while the tensor cores multiply the
-// tile before by its values, and the groups take turns to start their products. Tiles come as one stream, so
-// this overlap carries on from one tile of queries to the next.
+// Each consumer group owns 64 queries. It starts a tile's scores together with the tile before's product with
+// the values, and takes its softmax while another group has the tensor cores. Tiles come as one stream, so this
+// overlap carries on from one tile of queries to the next.
 #include "flash/score_tile.cuh"
 #include "flash/warp_softmax.cuh"
 #include "hopper/forward_producer.cuh"
@@ -10,6 +10,7 @@
 namespace ad {
 
 constexpr bool kTakesTurns = TAKES_TURNS;
+constexpr bool kFetchesBias = kGroups == 2 && kValueDepth <= 128;  // Where there are registers for it.
 
 class Consumer {
  public:
@@ -17,43 +18,13 @@ class Consumer {
       : args_(args), p_(args.params), shared_(shared), group_(group), softmax_(p_.problem) {}
 
   DEVICE void run() {
-    TileNote note = next_note();
-    if (note.is(TileNote::kEnd)) return;
+    TileNote previous = next_note();
+    if (previous.is(TileNote::kEnd)) return;
     if (group_ == kGroups - 1) pass_turn();
-    Scores scores;
-    await_queries(note);
-    start_scores(scores);
-    finish_products<0>(scores);
-    release_keys(note);
-    weigh(scores, note);
-    weights_.assign(scores);
-
-    TileNote previous = note;
-    for (note = next_note(); !note.is(TileNote::kEnd);) {
-      await_queries(note);
-      await_values(previous);
-      await_turn();
-      start_scores(scores);
-      start_output(previous);
-      pass_turn();
-      finish_products<1>(scores);
-      release_keys(note);
-      if (note.is(TileNote::kFirst)) finish_softmax(previous);
-      const Softmax::Correction correction = weigh(scores, note);
-      // This wait is a loop, which also keeps the assembler from hoisting the next one over the exponentials.
-      const TileNote next = next_note();
-      finish_products<0>(output_);
-      shared_.v_ring.release();
-      if (note.is(TileNote::kFirst)) {
-        store_output(previous);
-      } else {
-        correction.apply(output_);
-      }
-      weights_.assign(scores);
-      previous = note;
-      note = next;
+    step<false>(previous, previous);
+    for (TileNote note = next_note(); !note.is(TileNote::kEnd); previous = note, note = next_note()) {
+      step<true>(note, previous);
     }
-
     await_values(previous);
     start_output(previous);
     finish_softmax(previous);
@@ -65,13 +36,48 @@ class Consumer {
   using Scores = GroupAccumulator<kBlockKeys>;
   using Softmax = WarpSoftmax<16>;
 
+  // Weighs the tile of `note`, and adds the one before it, if any, to the output.
+  template <bool kHasPrevious>
+  DEVICE void step(TileNote note, TileNote previous) {
+    const Item& item = shared_.item(note.number());
+    const HeadScores head(p_, item.sequence.batch, item.head);
+    ScoreTile<Scores> tile(p_, item.sequence, head, first_query(item), note.first);
+    if constexpr (kFetchesBias) tile.fetch_bias();
+    const bool fresh = note.is(TileNote::kFirst);
+    if (fresh) shared_.q_ring.wait_full();
+
+    Scores scores;
+    if constexpr (kHasPrevious) {
+      await_values(previous);
+      await_turn();
+      start_scores(scores);
+      start_output(previous);
+      pass_turn();
+      finish_products<1>(scores);
+    } else {
+      start_scores(scores);
+      finish_products<0>(scores);
+    }
+    shared_.k_ring.release();
+    if (note.is(TileNote::kLast)) shared_.q_ring.release();
+    tile.prepare(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge));
+
+    if constexpr (kHasPrevious) {
+      if (fresh) finish_softmax(previous);
+      finish_products<0>(output_);
+      shared_.v_ring.release();
+      if (fresh) store_output(previous);
+    }
+    const Dropout dropout(p_, item.sequence, item.head);
+    softmax_.weigh_hopefully(scores, output_, fresh || !kHasPrevious, [&](Scores& weights) {
+      tile.drop(dropout, weights);
+      weights_.assign(weights);
+    });
+  }
+
   DEVICE TileNote next_note() const {
     shared_.k_ring.wait_full();
     return shared_.note();
-  }
-
-  DEVICE void await_queries(TileNote note) const {
-    if (note.is(TileNote::kFirst)) shared_.q_ring.wait_full();
   }
 
   DEVICE void await_turn() const {
@@ -86,25 +92,6 @@ class Consumer {
   DEVICE void start_scores(Scores& scores) const {
     start_product<kDepth>(scores, by_outer(shared_.q[shared_.q_ring.stage()], group_ * kGroupRows),
                           by_outer(shared_.k[shared_.k_ring.stage()]));
-  }
-
-  DEVICE void release_keys(TileNote note) {
-    shared_.k_ring.release();
-    if (note.is(TileNote::kLast)) shared_.q_ring.release();
-  }
-
-  DEVICE Softmax::Correction weigh(Scores& scores, TileNote note) {
-    const Item& item = shared_.item(note.number());
-    const HeadScores head(p_, item.sequence.batch, item.head);
-    const ScoreTile<Scores> tile(p_, item.sequence, head, first_query(item), note.first);
-    tile.squash_all(scores);
-    tile.finish(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge));
-    const Softmax::Correction correction = softmax_.follow_peaks(scores);
-    softmax_.weigh(scores);
-    tile.drop(Dropout(p_, item.sequence, item.head), scores);
-    // Otherwise the compiler sinks the exponentials below the wait for the product that they should overlap.
-    pin(scores);
-    return correction;
   }
 
   DEVICE void await_values(TileNote note) const {
@@ -127,12 +114,18 @@ class Consumer {
     softmax_.reset();
   }
 
-  DEVICE void store_output(TileNote note) const {
+  DEVICE void store_output(TileNote note) {
     const Item& item = shared_.item(note.number());
     const Sequence& sequence = item.sequence;
     const int first = first_query(item);
     const auto rows = rows_of<Element>(args_.outputs.out, args_.outputs.strides, sequence.batch, item.head, sequence.q_first + first);
-    store_scaled_rows(output_, normalizers_, rows, sequence.q_len - first, kValueDim);
+    if constexpr (kStagesOutput) {
+      output_.scale_rows(normalizers_);
+      const int warp = group_ * (kGroupThreads / kWarpSize) + warp_in_group();
+      store_rows(output_, shared_.staging[warp].base, rows, sequence.q_len - first, kValueDim);
+    } else {
+      store_scaled_rows(output_, normalizers_, rows, sequence.q_len - first, kValueDim);
+    }
   }
 
   const Arguments& args_;

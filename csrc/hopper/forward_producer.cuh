@@ -9,6 +9,8 @@ namespace ad {
 
 constexpr int kBlockQueries = kGroups * kGroupRows, kBlockKeys = BLOCK_KEYS;
 constexpr int kStages = STAGES, kQueryStages = QUERY_STAGES;
+// Whether the output goes through shared memory, which is faster than shuffles where there is room.
+constexpr bool kStagesOutput = STAGES_OUTPUT;
 constexpr int kDepth = round_up(kHeadDim, 16), kValueDepth = round_up(kValueDim, 16);
 
 struct Arguments {
@@ -38,11 +40,14 @@ struct Shared {
   using QueryTile = PanelTile<kBlockQueries, kDepth>;
   using KeyTile = PanelTile<kBlockKeys, kDepth>;
   using ValueTile = PanelTile<kBlockKeys, kValueDepth>;
+  using Staging = SharedTile<16, kValueDepth>;
+  static constexpr int kStagingTiles = kStagesOutput ? kConsumerThreads / kWarpSize : 0;
 
   QueryTile q{shared_base()};
   KeyTile k{q[kQueryStages].base};
   ValueTile v{k[kStages].base};
-  u32 barriers = v[kStages].base;
+  Staging staging{v[kStages].base};
+  u32 barriers = staging[kStagingTiles].base;
   Ring<kQueryStages> q_ring{barriers};
   Ring<kStages> k_ring{barriers + u32(sizeof(Ring<kQueryStages>::Barriers))};
   Ring<kStages> v_ring{barriers + u32(sizeof(Ring<kQueryStages>::Barriers) + sizeof(Ring<kStages>::Barriers))};
@@ -50,7 +55,7 @@ struct Shared {
   static constexpr int kNotesAt = sizeof(Ring<kQueryStages>::Barriers) + 2 * sizeof(Ring<kStages>::Barriers);
   static constexpr int kItemsAt = kNotesAt + kStages * sizeof(TileNote);
   static_assert(SHARED_BYTES >= kQueryStages * QueryTile::kBytes + kStages * (KeyTile::kBytes + ValueTile::kBytes) +
-                                    kItemsAt + Item::kSlots * sizeof(Item));
+                                    kStagingTiles * Staging::kBytes + kItemsAt + Item::kSlots * sizeof(Item));
 
   // A tile's note travels with its keys.
   DEVICE TileNote& note() const { return shared_at<TileNote>(barriers + kNotesAt + k_ring.stage() * sizeof(TileNote)); }

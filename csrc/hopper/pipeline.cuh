@@ -95,6 +95,8 @@ struct alignas(8) TileNote {
   int first;  // Its first key or query.
   u32 bits;   // The flags, and above them a number that the kernel chooses.
 
+  // The shuffles tell the compiler that branches on it are uniform, which keeps descriptors in uniform registers.
+  DEVICE TileNote read() const { return {__shfl_sync(kAllLanes, first, 0), __shfl_sync(kAllLanes, bits, 0)}; }
   DEVICE bool is(Flag flag) const { return bits & flag; }
   DEVICE int number() const { return bits >> kFlagBits; }
   static DEVICE u32 when(bool condition, Flag flag) { return condition ? flag : 0; }

@@ -46,17 +46,6 @@ DEVICE void copy_bytes(u32 destination, const void* source, u32 bytes, u32 barri
                : "memory");
 }
 
-// Starts adding floats in shared memory to global memory.
-DEVICE void add_floats_async(float* destination, u32 source, u32 bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(destination),
-               "r"(source), "r"(bytes)
-               : "memory");
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
-// Waits until this thread's add_floats_async() calls have read their sources.
-DEVICE void wait_float_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Makes this thread's writes to shared memory visible to wgmma and the TMA.

@@ -25,14 +25,26 @@ class ScorePlane {
         problem_(s) {}
 
   // The key comes in two parts, so that a constant `step` becomes part of the load instruction.
-  template <class Loaded = T>
-  DEVICE Loaded at(int query, int key, int step = 0) const {
-    const i64 key_stride = kLayout == kStridedKeys ? strides_.key : 1;
-    const T* start = first_ + lesser(query, problem_.q_rows - 1) * strides_.query + key * key_stride;
-    return step < problem_.k_rows - key ? *reinterpret_cast<const Loaded*>(start + step * key_stride) : Loaded{};
+  DEVICE T at(int query, int key, int step = 0) const {
+    const u32 bits = load<sizeof(T)>(query, key, step);
+    if constexpr (kSame<T, float>) {
+      return __uint_as_float(bits);
+    } else {
+      return T{Either<sizeof(T) == 1, u8, u16>(bits)};
+    }
   }
 
+  // Two 16-bit neighbours, if the layout is kPairedKeys.
+  DEVICE u32 pair_at(int query, int key, int step) const { return load<sizeof(u32)>(query, key, step); }
+
  private:
+  template <int kBytes>
+  DEVICE u32 load(int query, int key, int step) const {
+    const i64 key_stride = kLayout == kStridedKeys ? strides_.key : 1;
+    const T* start = first_ + lesser(query, problem_.q_rows - 1) * strides_.query + key * key_stride;
+    return load_or_zero<kBytes>(start + step * key_stride, step < problem_.k_rows - key);
+  }
+
   const T* first_;
   const ScoreStrides& strides_;
   const Problem& problem_;

@@ -67,20 +67,24 @@ struct RowSoftmax {
     return fast_exp2(fmaf(gap, scale, rounding(scale) - other.rounding(scale)));
   }
 
-  // `sum` must by now cover the whole row.
+  // For these two, `sum` must by now cover the whole row.
+  DEVICE float normalizer() const { return sum == 0 ? 0 : __fdividef(1, sum); }
+
   DEVICE RowTotals finish(const Problem& s, float sink) const {
     if (sum == 0) return {0, 0, sink, 0};
     const float scale = exponent_scale(s);
-    const float log2_sum = log2f(sum) - rounding(scale);
+    const float log2_sum = log2_of(sum) - rounding(scale);
     const float lse = fmaf(reference, score_unit(s), log2_sum * kLn2);
-    if (sink == -infinity()) return {reference, log2_sum, lse, __fdividef(1, sum)};
+    if (sink == -infinity()) return {reference, log2_sum, lse, normalizer()};
     const float lead = (sink - lse) * kLog2E;
-    const float both = log2f(1 + fast_exp2(-fabsf(lead)));
+    const float both = log2_of(1 + fast_exp2(-fabsf(lead)));
     const float growth = fmaxf(lead, 0) + both;
     return {reference, log2_sum + growth, fmaf(both, kLn2, fmaxf(sink, lse)), __fdividef(fast_exp2(-growth), sum)};
   }
 
  private:
+  // The hardware's logarithm is good to about 2^-22, far finer than half-precision inputs are.
+  static DEVICE float log2_of(float x) { return sizeof(Element) == 2 ? __log2f(x) : log2f(x); }
   DEVICE float rounding(float scale) const { return is_huge(scale) ? 0 : fmaf(reference, scale, -shift(scale)); }
 };
 

@@ -47,13 +47,13 @@ DEVICE void for_own_rows(int thread, Visit visit) {
 }
 
 // Starts copying one row's share. Columns from kWidth on, and invalid rows, become zeros.
-template <int kWidth, class Tile, class T>
+template <int kWidth, bool kReadOnce = false, class Tile, class T>
 DEVICE void copy_row_async(const Tile& tile, int row, int chunk, int row_step, const T* source, bool valid) {
   constexpr int kElements = kChunkBytes / sizeof(T), kRealChunks = kWidth / kElements;
 #pragma unroll
   for (int step = 0; step < Tile::kChunks; step += Tile::kRun) {
     const bool real = step + Tile::kRun <= kRealChunks || chunk + step < kRealChunks;
-    copy_async(tile.address(row, chunk, row_step, step), source + chunk * kElements + step * kElements, valid && real);
+    copy_async<kReadOnce>(tile.address(row, chunk, row_step, step), source + chunk * kElements + step * kElements, valid && real);
   }
 }
 
@@ -97,7 +97,7 @@ DEVICE void store_rows(const Accumulator<kRows, kColumns>& source, u32 staging, 
   store_fragments(tile, to_fragments(source), 0, 0);
   __syncwarp();
   for_own_rows<Tile, kWarpSize>(lane_index(), [&](int row, int chunk, int row_step) {
-    Chunk* target = reinterpret_cast<Chunk*>(destination[row + row_step]) + chunk;
+    Chunk* target = reinterpret_cast<Chunk*>(destination[row] + row_step * destination.stride) + chunk;
 #pragma unroll
     for (int step = 0; step < Tile::kChunks; step += Tile::kRun) {
       const Chunk data = shared_at<Chunk>(tile.address(row, chunk, row_step, step));

@@ -14,7 +14,7 @@ using BiasElement = TypeOf<BIAS_DTYPE>;
 constexpr int kHeadDim = HEAD_DIM;
 constexpr int kValueDim = VALUE_DIM;
 
-// How the keys of a mask or a bias lie in memory. Pairs are adjacent, and aligned in every row.
+// How the keys of a mask or a bias lie in memory. Pairs are 16-bit, adjacent, and aligned in every row.
 enum KeyLayout { kNoKeys, kStridedKeys, kAdjacentKeys, kPairedKeys };
 constexpr int kMaskLayout = MASK_LAYOUT;
 constexpr int kBiasLayout = BIAS_LAYOUT;

@@ -8,6 +8,7 @@ import torch
 import attn_dispatch
 
 from ..support.cases import BF16, F16, F32, F64, boundaries, packed, paged, qkv, randn
+from ..support.targets import moved
 
 GRADIENTS = ("d_q", "d_k", "d_v", "d_bias")
 
@@ -173,7 +174,7 @@ def test_huge_equal_scores(target, sign):
 
 @pytest.mark.parametrize(("dtype", "size"), [(F16, 2.0**13), (BF16, 2.0**40)], ids=str)
 def test_scores_too_large_for_a_fused_multiply_add(target, dtype, size):
-    """Small integers times a power of two keep every product exact, so the winning keys are the same everywhere."""
+    """Small integers times a power of two keep every product exact, so the same keys always win."""
     if not target.exact_statistics:
         pytest.skip("only our own kernels promise this")
     arguments = qkv(dtype=dtype, grad=False)
@@ -187,6 +188,24 @@ def test_scores_too_large_for_a_fused_multiply_add(target, dtype, size):
     )
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+@pytest.mark.parametrize("climb", [6.0, 40.0, 400.0])
+def test_scores_that_climb_from_tile_to_tile(target, dtype, climb):
+    """A running softmax must move its reference, also when a weight against the old one overflows."""
+    arguments = qkv(1, 2, 70, 520, dtype=dtype, grad=False)
+    arguments["q"][..., 0] = 8
+    arguments["k"][..., 0] = torch.arange(520) // 130 * climb
+    target.check(arguments)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("causal", [False, True])
+def test_many_tiles_for_each_block(target, dim, causal):
+    """Persistent kernels take one item after another, and long calls get other tile shapes than short ones."""
+    heads = 40 if target.device == "cuda" else 1
+    target.check(moved(qkv(1, heads, 2100, 450, dim, kv_heads=1), target.device) | {"causal": causal and "top_left"})
+
+
 def test_autocast(target):
     arguments = qkv(dtype=F32) | {"v": randn(2, 4, 128, 64, dtype=F16)}
     with torch.autocast(target.device, dtype=BF16):
@@ -198,7 +217,7 @@ def test_autocast(target):
     assert [x.grad.dtype for x in arguments.values()] == [F32, F32, F16]
 
 
-def _out_of_range_indices():
+def out_of_range_indices():
     wild = torch.tensor([2**31 - 1, -(2**31)], dtype=torch.int32)
     dense = qkv(q_len=40)
     cache = {"q": dense["q"].detach()} | paged(dense["k"], dense["v"], torch.tensor([32, 40]), 8)
@@ -216,10 +235,10 @@ def _out_of_range_indices():
     }
 
 
-@pytest.mark.parametrize("case", _out_of_range_indices())
+@pytest.mark.parametrize("case", out_of_range_indices())
 def test_indices_out_of_range(target, case):
     """The values are unspecified. An access out of bounds would fault, or show under compute-sanitizer."""
-    arguments = target.require(_out_of_range_indices()[case])
+    arguments = target.require(out_of_range_indices()[case])
     out = target.attention(**arguments)
     if out.requires_grad:
         out.sum().backward()

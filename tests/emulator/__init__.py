@@ -110,7 +110,7 @@ def emulating(backend, arch):
 
         return allocate_nan
 
-    allocators = [(torch, "empty"), (torch, "empty_strided"), (torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided")]
+    allocators = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided")]
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [changed() for changed in _registry.on_change])
         stack.enter_context(mock.patch.dict(_registry._loaders()))

@@ -209,8 +209,12 @@ static int __all_sync(unsigned mask, bool vote) { return __ballot_sync(mask, !vo
 
 static float __uint_as_float(unsigned bits) { return machine::bit_cast<float>(bits); }
 static unsigned __float_as_uint(float value) { return machine::bit_cast<unsigned>(value); }
+#define __log2f log2f
 static float __fmul_rn(float a, float b) { return a * b; }
 static float __fdividef(float a, float b) { return a / b; }
+static unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
+  return (uint64_t(high) << 32 | low) << (shift < 32 ? shift : 32) >> 32;
+}
 static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }

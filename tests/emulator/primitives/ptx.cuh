@@ -12,6 +12,14 @@ T& shared_at(u32 address) {
   return *reinterpret_cast<T*>(machine::shared_bytes(address, sizeof(T), alignof(T)));
 }
 
+template <int kBytes>
+u32 load_or_zero(const void* source, bool valid) {
+  machine::require(!valid || uintptr_t(source) % kBytes == 0, "misaligned load");
+  u32 bits = 0;
+  if (valid) memcpy(&bits, source, kBytes);
+  return bits;
+}
+
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float fast_tanh(float x) { return tanhf(x); }
 inline float to_float(Half x) { return machine::bit_cast<_Float16>(x); }

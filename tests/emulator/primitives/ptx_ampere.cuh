@@ -5,7 +5,8 @@
 
 namespace ad {
 
-__attribute__((noinline)) inline void copy_async(u32 destination, const void* source, bool valid = true, u32 bytes = 16) {
+template <bool kReadOnce = false>
+__attribute__((noinline)) void copy_async(u32 destination, const void* source, bool valid = true, u32 bytes = 16) {
   machine::Thread& thread = machine::self();
   machine::require(thread.copies < 256, "too many copies in flight");
   machine::require(!valid || uintptr_t(source) % bytes == 0, "misaligned cp.async");

@@ -71,11 +71,6 @@ inline void copy_bytes(u32 destination, const void* source, u32 bytes, u32 barri
   complete_bytes(barrier, bytes);
 }
 
-inline void add_floats_async(float* destination, u32 source, u32 bytes) {
-  for (u32 i = 0; i < bytes / 4; ++i) destination[i] += shared_at<float>(source + 4 * i);
-}
-
-inline void wait_float_sources() {}
 inline void prefetch_map(const TensorMap&) {}
 inline void publish_shared() {}
 inline void sync_named(int id, int threads) { machine::meet(machine::block_barriers[id], threads); }

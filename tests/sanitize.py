@@ -1,0 +1,54 @@
+"""Small calls through every kernel of ours, to run under compute-sanitizer.
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck python -m tests.sanitize flash
+    compute-sanitizer --tool racecheck python -m tests.sanitize flash --arch sm_80
+
+Without torch's caching allocator, each tensor is an allocation of its own, whose bounds memcheck knows.
+"""
+
+import argparse
+
+import torch
+from hypothesis import HealthCheck, Phase, given, settings
+
+import attn_dispatch
+
+from .contract.test_edge_cases import out_of_range_indices
+from .support.cases import OPTION_SETS, cases
+from .support.targets import moved
+
+
+def run(arguments, backend):
+    arguments = moved(arguments, "cuda")
+    if attn_dispatch.explain(**arguments, backend=backend).backend:
+        out = attn_dispatch.attention(**arguments | {"return_lse": False}, backend=backend)
+        if out.requires_grad:
+            out.backward(out.detach())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("backend")
+    parser.add_argument("--arch")
+    parser.add_argument("--part", nargs=2, type=int, default=(0, 1), metavar=("INDEX", "COUNT"))
+    options = parser.parse_args()
+    index, count = options.part
+    attn_dispatch.configure(arch=options.arch)
+    few = settings(derandomize=True, database=None, deadline=None, max_examples=3, phases=[Phase.generate])
+    for option_set in OPTION_SETS[index::count]:
+
+        @settings(few, suppress_health_check=list(HealthCheck))
+        @given(cases(option_set))
+        def draw(arguments):
+            run(arguments, options.backend)
+
+        with attn_dispatch.configure(deterministic="deterministic" in option_set.options):
+            draw()
+    for arguments in list(out_of_range_indices().values())[index::count]:
+        run(arguments, options.backend)
+    torch.cuda.synchronize()
+    print(f"{attn_dispatch.stats()[options.backend].calls} calls through {options.backend}")
+
+
+if __name__ == "__main__":
+    main()
