@@ -14,7 +14,7 @@ from .. import __version__
 from .._errors import AttnDispatchError
 from .._faults import is_fatal
 
-COMMANDS = ("demo", "info", "explain", "check", "bench")
+COMMANDS = ("demo", "info", "explain", "check", "bench", "tune", "build")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
