@@ -1,6 +1,8 @@
 """What old GPUs choose, and what they are told when torch can't run on them."""
 
+import re
 from importlib.resources import as_file, files
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -49,3 +51,10 @@ def test_the_example_settings_force_fp32():
 def test_a_compiler_that_dropped_pascal_names_the_torch_to_install(monkeypatch):
     monkeypatch.setattr(kernels, "find_nvrtc", lambda arch: SimpleNamespace(architectures=(75, 80, 90)))
     assert "whl/cu126" in BACKEND.unavailable(absent_gpu(61)._replace(ordinal=0))
+
+
+def test_the_example_in_the_docs_runs():
+    page = (Path(__file__).parents[2] / "docs" / "pascal.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    exact = attn_dispatch.attention(names["q"], names["k"], names["v"])
+    assert (names["out"] - exact).float().norm() < 0.03 * exact.float().norm()
