@@ -1,0 +1,1 @@
+from ..cli.conftest import cli, device, fresh  # noqa: F401

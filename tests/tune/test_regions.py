@@ -1,0 +1,111 @@
+"""The rules that follow from made-up times, as selection reads them back from the written file."""
+
+import random
+
+import pytest
+import torch
+
+from attn_dispatch._bench.runner import Result, passes_of
+from attn_dispatch._bench.workloads import load_workloads
+from attn_dispatch._call import Kind
+from attn_dispatch._config import Config, tomllib
+from attn_dispatch._device import absent_gpu
+from attn_dispatch._ranking import Ranking
+from attn_dispatch._tune.grid import grid
+from attn_dispatch._tune.measure import Point, _describe
+from attn_dispatch._tune.regions import DEFAULT_MARGIN, find_regions
+from attn_dispatch._tune.rules_file import closing_rules, render
+
+H100 = absent_gpu(90)
+
+
+@pytest.fixture(scope="module")
+def calls():
+    return [
+        (w, pass_ != "fwd", _describe(w, pass_ != "fwd", torch.device("meta"))[0])
+        for w in grid(H100)
+        if w.dtype == "bfloat16"
+        for pass_ in passes_of(w)
+    ]
+
+
+@pytest.fixture
+def timed(calls):
+    """Make the grid's points, given cudnn's time at each over flash's."""
+
+    def make(ratio):
+        points = [
+            Point(w.name, training, w.dtype, w.q[3], w.q[2], w.kv[1], features, "flash", {})
+            for w, training, features in calls
+        ]
+        for point in points:
+            point.results = {"flash": Result(100.0, True), "cudnn": Result(100.0 * ratio(point), True)}
+        return points
+
+    return make
+
+
+def tuned(points):
+    """Return the number of measured rules, and a function that gives their choice for a call."""
+    regions = find_regions(points, H100)
+    written = tomllib.loads(render("heading", regions, closing_rules(H100)))
+    assert written.pop("format_version") == 1
+    config = Config(**written)
+
+    def choice(q_len, kv_len, dim=128, training=False, features=(), arch=90, dtype=torch.bfloat16):
+        kind = Kind(absent_gpu(arch), dtype, dim, dim, training, frozenset(features))
+        return Ranking(kind.device, config).order(kind, q_len, kv_len)[0][0]
+
+    return len(regions), choice
+
+
+def test_noise_makes_no_rule(timed):
+    noise = random.Random(0)
+    count, choice = tuned(timed(lambda p: noise.uniform(0.96, 1.04)))
+    assert (count, choice(3072, 3072), choice(64, 64, dtype=torch.float32)) == (0, "flash", "fp32")
+
+
+def test_wins_merge_into_one_rule_that_ends_between_grid_points(timed):
+    count, choice = tuned(timed(lambda p: 0.8 if p.training and p.q_len > 1000 else 1.2))
+    assert count == 1
+    lengths = (320, 1024, 1025, 100_000)
+    assert [choice(n, n, training=True) for n in lengths] == ["flash", "flash", "cudnn", "cudnn"]
+    assert choice(4096, 4096) == "flash"
+
+
+def test_a_rule_keeps_to_what_was_measured(timed):
+    count, choice = tuned(timed(lambda p: 0.8 if p.head_dim == 128 else 1.2))
+    assert count == 1
+    assert choice(4096, 4096) == choice(4096, 4096, dtype=torch.float16, features=["causal"]) == "cudnn"
+    for other in ({"dim": 96}, {"arch": 80}, {"arch": 120}, {"features": ["window"]}, {"features": ["lse"]}):
+        assert choice(4096, 4096, **other) == "flash"
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_point_gets_a_backend_within_the_margin_of_its_best(timed, seed):
+    draw = random.Random(seed)
+    points = timed(lambda p: draw.choice([0.5, 0.9, 0.98, 1.01, 1.1, 2.0]))
+    _, choice = tuned(points)
+    for p in points:
+        chosen = choice(p.q_len, p.kv_len, p.head_dim, p.training, p.features)
+        assert p.times[chosen] <= min(p.times.values()) * (1 + DEFAULT_MARGIN), p
+
+
+def test_no_rule_reaches_a_point_where_its_backend_was_wrong(timed):
+    points = timed(lambda p: 0.5)
+    wrong = next(p for p in points if p.workload == "short-bfloat16-128")
+    wrong.results["cudnn"].correct = False
+    _, choice = tuned(points)
+    assert (choice(320, 320), choice(3072, 3072)) == ("flash", "cudnn")
+
+
+def test_points_that_rules_cannot_tell_apart_must_agree(timed):
+    assert tuned(timed(lambda p: 0.5) + timed(lambda p: 2.0))[0] == 0
+
+
+def test_the_grid_and_the_two_benchmarks_share_no_lengths(pytestconfig):
+    unseen = load_workloads(pytestconfig.rootpath / "benchmarks" / "unseen.toml")
+    tuned_on, usual, new = (
+        {(w.q[2], w.kv[1], w.q[3]) for w in ws} for ws in (grid(H100), load_workloads(), unseen)
+    )
+    assert tuned_on & usual == tuned_on & new == usual & new == set()
