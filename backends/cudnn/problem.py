@@ -170,4 +170,5 @@ def _bias_shape(call: Call, t: Tensors, q_len: int, kv_len: int) -> Sizes | None
     if "bias_grad" in call.features:
         return call.batch, call.heads, q_len, kv_len
     batch, heads, rows, _ = _additive.shape(call, t)
-    return batch, heads, 1 if rows == 1 else q_len, kv_len
+    # cuDNN accepts a bias that is broadcast over the queries, and its backward pass then misreads it.
+    return batch, heads, 1 if rows == 1 and not call.training else q_len, kv_len

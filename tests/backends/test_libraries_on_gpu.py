@@ -97,3 +97,9 @@ def test_very_negative_scores_in_packed_sequences(target):
     arguments["q"].detach()[..., 0] = 1
     arguments["k"].detach()[..., 0] = -1024
     target.check(arguments)
+
+
+@pytest.mark.parametrize("length", [128, 157])
+def test_training_with_a_padding_mask(target, length):
+    mask = torch.arange(length) < torch.tensor([length, 50]).view(2, 1, 1, 1)
+    target.check(qkv(q_len=length) | {"mask": mask})
