@@ -1,13 +1,13 @@
 """Speed-ups: another contender's time over ours, so that above 1 we are faster."""
 
+import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .contenders import Contender
 from .runner import PASSES, Row
 
-BEST_PEER = "best peer"
+BEST_PEER, BEST_FORCED = "best peer", "best forced"
 ALL = "all"
 
 
@@ -26,25 +26,35 @@ class Summary:
 def speedup(row: Row, name: str, others: Sequence[str]) -> float | None:
     """Compare with the fastest of `others`. A wrong result of ours has no speed; a peer's still counts."""
     own = row.results.get(name)
-    times = [time for other in others if other in row.results and (time := row.results[other].microseconds)]
+    rivals = [result for other in others if (result := row.results.get(other))]
+    times = [r.microseconds for r in rivals if r.microseconds and (r.correct or not r.backend)]
     return min(times) / own.microseconds if own and own.microseconds and own.correct and times else None
 
 
-def summarize(rows: Sequence[Row], contenders: Sequence[Contender]) -> list[Summary]:
-    """Compare each contender of ours with the best peer, each peer, and the first of ours."""
-    peers = [contender.name for contender in contenders if contender.is_peer]
-    own = [contender.name for contender in contenders if not contender.is_peer]
-    rivals = ({BEST_PEER: peers} if len(peers) > 1 else {}) | {name: [name] for name in peers + own[:1]}
+def _forced_like(name: str, own: Sequence[str]) -> list[str]:
+    """For an automatic column, list the forced ones with the same settings and cache."""
+    parts = {column: re.split(r"(?=[@+])", column) for column in own}
+    backend, *rest = parts[name]
+    return [c for c in own if c != name and parts[c][1:] == rest] if backend == "auto" else []
+
+
+def summarize(rows: Sequence[Row], own: Sequence[str], peers: Sequence[str]) -> list[Summary]:
+    """Compare ours with the best peer, each peer and the first of ours; `auto` also with the best forced."""
+    parts = []
     groups = dict.fromkeys(row.group for row in rows)
-    parts = {(g, p): [r for r in rows if (r.group, r.pass_) == (g, p)] for g in groups for p in PASSES}
-    if sum(map(bool, parts.values())) > 1:
-        parts[ALL, ALL] = list(rows)
+    for group in groups:
+        members = [row for row in rows if row.group == group]
+        passes = [pass_ for pass_ in PASSES if any(row.pass_ == pass_ for row in members)]
+        parts += [(group, pass_, [row for row in members if row.pass_ == pass_]) for pass_ in passes]
+        parts += [(group, ALL, members)] if len(passes) > 1 else []
+    parts += [(ALL, ALL, list(rows))] if len(groups) > 1 else []
     summaries = []
     for name in own:
-        for (group, pass_), members in parts.items():
+        rivals = {BEST_PEER: peers if len(peers) > 1 else [], BEST_FORCED: _forced_like(name, own)}
+        rivals |= {other: [other] for other in [*peers, own[0]] if other != name}
+        for group, pass_, members in parts:
             for against, others in rivals.items():
-                ratios = [(ratio, row) for row in members if (ratio := speedup(row, name, others))]
-                if ratios and against != name:
+                if ratios := [(ratio, row) for row in members if (ratio := speedup(row, name, others))]:
                     mean = statistics.geometric_mean(ratio for ratio, _ in ratios)
                     worst, row = min(ratios, key=lambda pair: pair[0])
                     label = f"{row.workload} {row.pass_}" if pass_ == ALL else row.workload

@@ -151,8 +151,7 @@ def test_summary_uses_the_best_peer_of_each_row():
         return Row(name, "group", "fwd", results)
 
     rows = [row("first", 10, 80, 160), row("second", 10, 20, 5), row("third", 10, None, None)]
-    contenders = [Contender(name, None, is_peer=name != "x") for name in "xab"]
-    best, a, _ = summarize(rows, contenders)
+    best, a, _ = summarize(rows, ["x"], ["a", "b"])
     assert (best.rows, best.geometric_mean, best.worst, best.worst_row) == (
         2,
         pytest.approx(2),
