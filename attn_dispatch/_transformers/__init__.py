@@ -8,7 +8,7 @@ def register_transformers() -> None:
         ImportError: transformers 5 is not installed.
     """
     try:
-        from transformers import __version__ as version
+        from transformers import __version__ as version  # type: ignore[import-not-found, unused-ignore]
     except ModuleNotFoundError as error:
         raise ImportError(
             "register_transformers() needs transformers: pip install 'transformers>=5'"

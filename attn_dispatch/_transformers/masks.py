@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import masking_utils as hf
-from transformers.utils.import_utils import is_tracing
+from transformers import masking_utils as hf  # type: ignore[import-not-found, unused-ignore]
+from transformers.utils.import_utils import is_tracing  # type: ignore[import-not-found, unused-ignore]
 
 from .structure import LazyMask, Structure
 

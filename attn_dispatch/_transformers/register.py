@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from torch import nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel  # type: ignore[import-not-found, unused-ignore]
 
 from .._errors import UnsupportedError
 from .forward import REFUSED_ARGUMENTS, attention_forward
@@ -26,7 +26,7 @@ def register() -> None:
 
     @functools.wraps(resolve)
     def resolve_and_vet(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
-        name = resolve(model, *args, **kwargs)
+        name: str = resolve(model, *args, **kwargs)
         if name == NAME:
             _vet(type(model))
         return name
