@@ -54,7 +54,7 @@ def tuned(points):
 
     def choice(q_len, kv_len, dim=128, training=False, features=(), arch=90, dtype=torch.bfloat16):
         kind = Kind(absent_gpu(arch), dtype, dim, dim, training, frozenset(features))
-        return Ranking(kind.device, config).order(kind, q_len, kv_len)[0][0]
+        return next(iter(Ranking(kind.device, config).order(kind, q_len, kv_len)))[0]
 
     return len(regions), choice
 
