@@ -1,7 +1,9 @@
 """A problem's forward or backward pass as a cuDNN graph: defining, building and launching it."""
 
+import atexit
 import functools
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -19,6 +21,14 @@ STARTS = 32
 
 # A CUDA graph holds a captured kernel's address, and cuDNN unloads the kernel with its plan.
 _captured: set["Graph"] = set()
+_alive: weakref.WeakSet["Graph"] = weakref.WeakSet()
+
+
+@atexit.register
+def _release_graphs() -> None:
+    """Newer frontends print a long report of leaks if a graph outlives the interpreter."""
+    for graph in list(_alive):
+        del graph._graph
 
 
 class _Handles:
@@ -51,6 +61,7 @@ class Graph:
         definition = _Definition(problem, self._handles.planning)
         definition.backward() if backward else definition.forward()
         self._graph = graph = definition.graph
+        _alive.add(self)
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([frontend.heur_mode.A])

@@ -41,6 +41,11 @@ def reasons(call: Call, t: Tensors, version: Version) -> list[str]:
         "holds a window's sides in 32 bits": max(call.left or 0, call.right or 0) > _MAX_BOUND,
         "can't drop every probability": call.dropout_p > 1 - 2**-24,
         "would bound the LSE of a row whose bias is finfo.min": {"bias", "lse"} <= has,
+        "gives the bias a gradient only in q's dtype, over a multiple of 16 keys": "bias_grad" in has
+        and (call.kv_len % 16 != 0 or (t.bias is not None and t.bias.dtype != call.dtype)),
+        "is unchecked on dropout with a mask, a bias, kv_lens or sinks": "dropout" in has
+        and not has.isdisjoint(("mask", "bias", "kv_lens", "sinks")),
+        "is unchecked on sinks with a mask or a bias": "sinks" in has and additive,
         "takes no sinks with a single query": "sinks" in has and call.q_len == 1,
         "takes no kv_lens, sinks or dropout with packed sequences": "packed" in has
         and not has.isdisjoint(("kv_lens", "sinks", "dropout")),
