@@ -137,8 +137,8 @@ def _gather(*arguments: Any, traced: bool = False) -> tuple[Tensors, Options]:
     # fmt: off
     (
         q, k, v, causal, scale, mask, bias, window, softcap, alibi_slopes, sinks, dropout_p, layout, q_offset,
-        kv_starts, kv_lens, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, k_scale, v_scale,
-        return_lse, backend,
+        kv_starts, kv_lens, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table, k_scale,
+        v_scale, return_lse, backend,
     ) = arguments
     # fmt: on
     if traced or _any_autocast():
@@ -182,7 +182,8 @@ def _autocast(tensor: Any) -> Any:
 
 def _with_seed(tensors: Tensors) -> Tensors:
     """Draw the dropout seed on the device, where a replayed CUDA graph draws it again."""
-    return Tensors(*list(tensors)[:-1], torch.randint(2**62, (), device=tensors.q.device))
+    others: list[Any] = list(tensors)[:-1]
+    return Tensors(*others, seed=torch.randint(2**62, (), device=tensors.q.device))  # type: ignore[misc]
 
 
 def _run_eagerly(tensors: Tensors, options: Options) -> tuple[Tensor, Tensor | None]:

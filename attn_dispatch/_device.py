@@ -1,16 +1,22 @@
 """What selection and kernels need to know about a device."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import torch
 
-from ._errors import ConfigError
+from ._errors import ConfigError, UnsupportedError
 
 # Most shared memory that one block can opt in to, in KiB, by compute capability.
 _SHARED_MEMORY_KIB = {60: 48, 61: 48, 62: 48, 70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99}
 _SHARED_MEMORY_KIB |= {90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 ARCHITECTURES = tuple(f"sm_{arch}" for arch in _SHARED_MEMORY_KIB)
+
+OLD_GPU_CURE = (
+    "Install a build of torch for CUDA 12.6: "
+    "pip install 'torch<2.15' --index-url https://download.pytorch.org/whl/cu126"
+)
 
 # Only a GPU that is not there has an unknown number of multiprocessors; this is an A100's.
 _TYPICAL_MULTIPROCESSORS = 108
@@ -46,6 +52,7 @@ def describe_device(device: torch.device, arch_setting: str | None) -> Device:
         return Device("hip")
     properties = torch.cuda.get_device_properties(device)
     real_arch = properties.major * 10 + properties.minor
+    _require_torch_kernels(properties.name, real_arch)
     if arch is not None and arch > real_arch:
         raise ConfigError(
             f"arch: {arch_setting} is newer than {device} ({properties.name}, sm_{real_arch}). "
@@ -54,6 +61,15 @@ def describe_device(device: torch.device, arch_setting: str | None) -> Device:
     arch = arch or real_arch
     shared_memory = min(_shared_memory(arch), _shared_memory(real_arch))
     return Device("cuda", arch, shared_memory, properties.multi_processor_count, device.index, real_arch)
+
+
+def _require_torch_kernels(name: str, arch: int) -> None:
+    """Recent builds of torch left older GPUs behind, and fail on them with no word of a cure."""
+    built_for = [int(number) for number in re.findall(r"\d+", " ".join(torch.cuda.get_arch_list()))]
+    if built_for and arch < min(built_for):
+        raise UnsupportedError(
+            f"torch {torch.__version__} has no kernels for {name} (sm_{arch}). {OLD_GPU_CURE}"
+        )
 
 
 def _shared_memory(arch: int) -> int:

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import re
+from collections.abc import Iterator, Mapping
 from importlib.resources import as_file, files
 
 from . import _registry
@@ -10,9 +11,6 @@ from ._call import Kind
 from ._config import Config, read_toml
 from ._device import Device
 from ._rules import Rule
-
-# Backends in the order of preference, each with the rule that placed it.
-Order = tuple[tuple[str, str], ...]
 
 
 def table_name(device: Device) -> str:
@@ -45,7 +43,7 @@ class Ranking:
         ]
         self._q_cuts = sorted({0, *(cut for rule, _ in self._rules for cut in rule.when.q_len.cuts)})
         self._kv_cuts = sorted({0, *(cut for rule, _ in self._rules for cut in rule.when.kv_len.cuts)})
-        self.order = functools.lru_cache(maxsize=1024)(self._order)
+        self._preferred = functools.lru_cache(maxsize=1024)(self._apply_rules)
 
     def interval(self, q_len: int, kv_len: int) -> tuple[int, int]:
         """Return the least lengths that every rule treats like these."""
@@ -54,17 +52,24 @@ class Ranking:
             self._kv_cuts[bisect.bisect_right(self._kv_cuts, kv_len) - 1],
         )
 
-    def _order(self, kind: Kind, q_len: int, kv_len: int) -> Order:
+    def order(self, kind: Kind, q_len: int, kv_len: int) -> Iterator[tuple[str, str]]:
+        """Yield the backends in the order of preference, each with the rule that placed it."""
+        placed = self._preferred(kind, q_len, kv_len)
+        yield from placed.items()
+        # Listing the rest reads every installed package's entry points, which most processes never need.
+        for name in _registry.names():
+            if name not in placed and name != _registry.LAST_RESORT:
+                yield name, "default, since no preferred backend can serve the call"
+        if _registry.LAST_RESORT not in placed:
+            yield _registry.LAST_RESORT, "default, as the last resort"
+
+    def _apply_rules(self, kind: Kind, q_len: int, kv_len: int) -> Mapping[str, str]:
         placed = dict.fromkeys(self._priority, "the `priority` setting")
         for rule, label in self._rules:
             if rule.when.matches(kind, q_len, kv_len):
                 for name in rule.prefer:
                     placed.setdefault(name, label)
-        for name in _registry.names():
-            if name != _registry.LAST_RESORT:
-                placed.setdefault(name, "default, since no preferred backend can serve the call")
-        placed.setdefault(_registry.LAST_RESORT, "default, as the last resort")
-        return tuple(placed.items())
+        return placed
 
 
 ranking = functools.lru_cache(maxsize=64)(Ranking)

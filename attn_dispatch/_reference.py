@@ -170,7 +170,7 @@ def judge(
 
     rounding = _rounding(dtype)
     if dtype.itemsize > 2:
-        # A score's last bit is a relative error in its exponential. LSEs that a masking bias sets don't count.
+        # A score's last bit is a relative error in its exponential. Rows that a bias masks don't count.
         rounding += torch.finfo(dtype).eps * _largest(exact["lse"][exact["lse"].abs() < _LARGEST_REAL_SCORE])
 
     verdicts = {}

@@ -43,7 +43,7 @@ def names() -> tuple[str, ...]:
 
 def known_name(name: str, *, also: tuple[str, ...] = ()) -> str:
     """Normalise a backend's name, or raise ValueError."""
-    if normal_name(name) not in _loaders() and normal_name(name) not in also:
+    if normal_name(name) not in (*BUILT_IN, *also) and normal_name(name) not in _loaders():
         raise ValueError(unknown_word("backend", name, (*also, *names())))
     return normal_name(name)
 
@@ -52,7 +52,7 @@ def load(name: str) -> Backend:
     """Return a backend, raising whatever its import raises."""
     if name not in _loaded:
         # Outside the lock: the import may register, or wait for another thread's import.
-        backend = _instance(_loaders()[name]())
+        backend = _instance(_load_built_in(name) if name in BUILT_IN else _loaders()[name]())
         return _loaded.setdefault(name, backend)
     return _loaded[name]
 

@@ -42,7 +42,7 @@ def select(tensors: Tensors, options: Options, config: Config) -> tuple[Call, Te
 
 
 class Route:
-    """Takes the caller's tensors to the chosen backend's plan, and its results back to the caller's layout."""
+    """Takes the caller's tensors to the chosen backend's plan, and its results back to their layout."""
 
     def __init__(self, tensors: Tensors, options: Options, config: Config) -> None:
         self._options = options

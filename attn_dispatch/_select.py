@@ -22,9 +22,8 @@ class Selection:
         self._config = config
         self._forced = forced
         self._kind = call.kind
-        rules = ranking(call.device, config)
-        self._interval = rules.interval(call.q_len, call.kv_len)
-        self._order = rules.order(self._kind, *self._interval)
+        self._ranking = ranking(call.device, config)
+        self._interval = self._ranking.interval(call.q_len, call.kv_len)
         self.may_fall_back = forced is None and config.on_error == "fallback"
 
     def choose(self) -> tuple[Candidate, list[Candidate]]:
@@ -53,7 +52,7 @@ class Selection:
         forced = self._forced
         if forced:
             yield Candidate(forced.name, tuple(self._ask(forced.name, running)), forced.rule)
-        for name, rule in self._order:
+        for name, rule in self._ranking.order(self._kind, *self._interval):
             if not forced:
                 yield Candidate(name, tuple(self._barred(name) or self._ask(name, running)), rule)
             elif name != forced.name:

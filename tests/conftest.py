@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import pytest
 import torch
@@ -25,6 +26,28 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "emulated: runs our CUDA kernels on the CPU")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate-all", action="store_true", help="run each contract test on every emulated GPU"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Emulation is slow, so by default the emulated targets share the contract tests among them."""
+    if config.getoption("--emulate-all"):
+        return
+    emulated = [target for target in TARGETS if target.emulates]
+
+    def is_left_to_another(item):
+        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        if target not in emulated or item.path.parent.name != "contract":
+            return False
+        return emulated[zlib.crc32(item.name.replace(target.name, "").encode()) % len(emulated)] is not target
+
+    config.hook.pytest_deselected(items=[item for item in items if is_left_to_another(item)])
+    items[:] = [item for item in items if not is_left_to_another(item)]
 
 
 def pytest_runtest_setup(item):

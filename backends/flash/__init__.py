@@ -13,9 +13,9 @@ from ..runtime import kernels, params
 from ..runtime.passes import ForwardPass, KernelPlan
 from . import decode, hopper
 from .backward import Backward
-from .tiles import WIDEST_HEAD
 from .forward import Forward
 from .hopper_forward import MAX_HEAD_DIM, HopperForward
+from .tiles import WIDEST_HEAD
 
 _SUPPORT = Support(
     devices=("cuda",),
@@ -39,8 +39,12 @@ class FlashBackend(Backend):
         return kernels.unavailable(device)
 
     def declines(self, call: Call, tensors: Tensors) -> list[str]:
-        if max(call.head_dim, call.value_dim) > WIDEST_HEAD and (call.training or not hopper.serves(call, tensors)):
-            return [f"takes head dims over {WIDEST_HEAD} only in inference, with neither pages nor 8-bit values"]
+        if max(call.head_dim, call.value_dim) > WIDEST_HEAD and (
+            call.training or not hopper.serves(call, tensors)
+        ):
+            return [
+                f"takes head dims over {WIDEST_HEAD} only in inference, with neither pages nor 8-bit values"
+            ]
         return params.size_refusals(call, tensors)
 
     def prepare(self, call: Call, tensors: Tensors) -> Plan:

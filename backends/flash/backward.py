@@ -8,8 +8,8 @@ from attn_dispatch._arguments import Gradients, Tensors
 from attn_dispatch._call import Call
 from attn_dispatch._layout import empty_dense
 
-from ..runtime.gradients import BackwardLayout, BiasGradient
 from ..runtime.driver import Kernel
+from ..runtime.gradients import BackwardLayout, BiasGradient
 from ..runtime.kernels import Defines, Variant
 from ..runtime.mask_map import CLASSIFY, NO_MAP, map_tiles
 from ..runtime.params import DTYPE_CODES, Schedule, round_up, variant_defines
@@ -31,7 +31,12 @@ class _KeyPass:
 
     def variant(self, shared: Defines) -> Variant:
         tile = self._tile
-        own = {"BLOCK_KEYS": tile.keys, "STAGES": tile.stages, "SHARERS": tile.sharers, "RESIDENT_BLOCKS": self.resident}
+        own = {
+            "BLOCK_KEYS": tile.keys,
+            "STAGES": tile.stages,
+            "SHARERS": tile.sharers,
+            "RESIDENT_BLOCKS": self.resident,
+        }
         return Variant("flash/backward.cu", 32 * tile.warps, self._shared_bytes, (*shared, *own.items()))
 
     def launch(self, kernel: Kernel, schedule: Schedule, t: Tensors, d_out: Tensor, arguments: bytes) -> None:
@@ -64,7 +69,9 @@ class Backward:
             self.variants["queries"] = Variant("flash/backward_queries.cu", threads, walk_bytes, walk)
         else:
             staging = ELEMENT_BYTES * tile.queries * self._depth
-            self.variants["finish"] = Variant("flash/backward_finish.cu", threads, staging, shared, starts_early=True)
+            self.variants["finish"] = Variant(
+                "flash/backward_finish.cu", threads, staging, shared, starts_early=True
+            )
         self._bias = None
         if t.bias is not None and "bias_grad" in call.features:
             self._bias = BiasGradient(call, t.bias, tile.queries, self._walk_keys)

@@ -26,16 +26,32 @@ class DecodeTile(NamedTuple):
         return self.warps * max(ring, result)
 
 
+# A short chunk of a long sequence has too few tiles of queries to fill the GPU, so it splits keys too.
+# This kernel computes at about a quarter of the others' rate, which bounds how many rows may come here.
+_LONG_KEYS = 2048
+_MOST_BLOCKS_OF_ROWS = 0.75  # For each multiprocessor.
+
+
 def serves(call: Call) -> bool:
-    return call.q_len <= MAX_QUERIES and not call.dropout_p and max(call.head_dim, call.value_dim) <= WIDEST_HEAD
+    if call.dropout_p or max(call.head_dim, call.value_dim) > WIDEST_HEAD:
+        return False
+    blocks = call.batch * call.heads * call.q_len / _tile_rows(call)
+    return call.q_len <= MAX_QUERIES or (
+        call.kv_len >= max(_LONG_KEYS, 8 * call.q_len)
+        and call.left is None
+        and blocks <= _MOST_BLOCKS_OF_ROWS * call.device.multiprocessors
+    )
+
+
+def _tile_rows(call: Call) -> int:
+    many = call.q_len * call.heads // call.kv_heads > 16
+    return 32 if many and max(call.head_dim, call.value_dim) <= 128 else 16
 
 
 def decode_tile(call: Call, element_bytes: int) -> DecodeTile:
-    """Fill a multiprocessor's shared memory with loads in flight: about 128 KB of them reach memory's speed."""
-    widest = max(call.head_dim, call.value_dim)
-    rows = 32 if call.q_len * call.heads // call.kv_heads > 16 and widest <= 128 else 16
+    """Fill shared memory with loads in flight: about 128 KB on each multiprocessor reach memory's speed."""
     shapes = ((32, 4, 3), (16, 4, 3), (16, 4, 2), (16, 2, 2))
-    tiles = [DecodeTile(rows, keys, warps, stages, resident=2) for keys, warps, stages in shapes]
+    tiles = [DecodeTile(_tile_rows(call), keys, warps, stages, resident=2) for keys, warps, stages in shapes]
     return next(tile for tile in tiles if blocks_that_fit(tile.shared_bytes(call, element_bytes), call))
 
 
@@ -44,7 +60,14 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
     shared_bytes = tile.shared_bytes(call, t.k.element_size())
     resident = min(tile.resident, blocks_that_fit(shared_bytes, call))
     defines = variant_defines(call, t)
-    own = (("BLOCK_ROWS", tile.rows), ("TILE_KEYS", tile.keys), ("STAGES", tile.stages), ("RESIDENT_BLOCKS", resident))
+    own = (
+        ("BLOCK_ROWS", tile.rows),
+        ("TILE_KEYS", tile.keys),
+        ("STAGES", tile.stages),
+        ("RESIDENT_BLOCKS", resident),
+    )
     kernel = Variant("flash/decode.cu", 32 * tile.warps, shared_bytes, defines + own, starts_early=True)
     least_keys = tile.warps * tile.keys
-    return SplitForward(call, t, kernel, defines, tile_rows=tile.rows, resident=resident, least_keys=least_keys)
+    return SplitForward(
+        call, t, kernel, defines, tile_rows=tile.rows, resident=resident, least_keys=least_keys
+    )

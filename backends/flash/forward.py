@@ -20,11 +20,15 @@ class Forward:
             ("BLOCK_KEYS", tile.keys),
             ("RESIDENT_BLOCKS", resident_blocks(tile, call)),
         )
-        self.variants = {"forward": Variant("flash/forward.cu", 32 * tile.warps, tile.shared_bytes(call), defines)}
+        self.variants = {
+            "forward": Variant("flash/forward.cu", 32 * tile.warps, tile.shared_bytes(call), defines)
+        }
         if t.mask is not None:
             self.variants["classify"] = CLASSIFY
 
     def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
         mask, tile = tensors.mask, self._tile
-        _kinds, tile_map = NO_MAP if mask is None else map_tiles(loaded["classify"], mask, tile.queries, tile.keys)
+        _kinds, tile_map = (
+            NO_MAP if mask is None else map_tiles(loaded["classify"], mask, tile.queries, tile.keys)
+        )
         loaded["forward"].launch(self._schedule.blocks, params + outputs + tile_map + self._schedule.pack())

@@ -48,7 +48,7 @@ class PersistentLaunch:
         self._device = call.torch_device
 
     def run(self, kernel: Kernel, boxes: Iterable[tuple[Tensor, int]], arguments: bytes) -> None:
-        """The kernel's struct holds a map for each tensor and box height, `arguments`, the schedule and a counter."""
+        """The kernel takes a map for each (tensor, box height), `arguments`, the schedule and a counter."""
         counter = torch.zeros(1, dtype=torch.int32, device=self._device) if self._counted else None
         ticket = _NO_COUNTER if counter is None else _COUNTER.pack(counter.data_ptr())
         packed = b"".join([*[tensor_map(*box) for box in boxes], arguments, self._schedule, ticket])

@@ -34,8 +34,16 @@ class HopperBackwardTile(NamedTuple):
 def hopper_backward_tile(call: Call) -> HopperBackwardTile:
     widest = max(call.head_dim, call.value_dim)
     if widest <= 64:
-        return HopperBackwardTile(64, stages=3) if call.features & _REGISTER_HUNGRY else HopperBackwardTile(128, defers=False)
-    return HopperBackwardTile(64, key_stages=1) if widest <= 128 else HopperBackwardTile(64, sharers=2, key_stages=1, defers=False)
+        return (
+            HopperBackwardTile(64, stages=3)
+            if call.features & _REGISTER_HUNGRY
+            else HopperBackwardTile(128, defers=False)
+        )
+    return (
+        HopperBackwardTile(64, key_stages=1)
+        if widest <= 128
+        else HopperBackwardTile(64, sharers=2, key_stages=1, defers=False)
+    )
 
 
 class HopperKeyPass:
@@ -66,7 +74,9 @@ class HopperKeyPass:
             ("PRODUCER_REGISTERS", _PRODUCER_REGISTERS),
         )
         threads = (_GROUPS + 1) * GROUP_THREADS
-        return Variant("hopper/backward.cu", threads, shared_bytes, defines, starts_early=True, arch_specific=True)
+        return Variant(
+            "hopper/backward.cu", threads, shared_bytes, defines, starts_early=True, arch_specific=True
+        )
 
     def launch(self, kernel: Kernel, schedule: Schedule, t: Tensors, d_out: Tensor, arguments: bytes) -> None:
         boxes = ((t.q, self.queries), (t.k, self.keys), (t.v, self.keys), (d_out, self.queries))

@@ -25,7 +25,6 @@ class HopperTile(NamedTuple):
     keys: int
     stages: int = 2
     query_stages: int = 2
-    takes_turns: bool = True
 
     @property
     def queries(self) -> int:
@@ -38,11 +37,11 @@ class HopperTile(NamedTuple):
 
 # By the widest values served, in order of preference; the first that fits is used.
 TILES = {
-    64: [HopperTile(2, 128, stages=3, takes_turns=False)],
+    64: [HopperTile(2, 128, stages=3)],
     128: [HopperTile(2, 128), HopperTile(2, 128, query_stages=1)],
     256: [HopperTile(2, 80, query_stages=1)],
 }
-# Narrow heads spend more time on the softmax than on products, and a third group hides more of it. Its coarser
+# Narrow heads spend more time on the softmax than on products, and a third group hides more. Its coarser
 # tiles pay only on long rows that are not cut by a diagonal, and it has no registers to spare for options.
 _THREE_GROUPS = HopperTile(3, 96, stages=4)
 _THREE_GROUPS_FROM_QUERIES = 2048
@@ -58,7 +57,9 @@ def hopper_tile(call: Call, value_dim: int) -> HopperTile:
     ):
         return _THREE_GROUPS
     tiles = [*TILES[min(widest for widest in TILES if value_dim <= widest)], *_SMALL]
-    return next(tile for tile in tiles if tile.shared_bytes(call.head_dim, value_dim) <= call.device.shared_memory)
+    return next(
+        tile for tile in tiles if tile.shared_bytes(call.head_dim, value_dim) <= call.device.shared_memory
+    )
 
 
 class HopperForward:
@@ -79,7 +80,6 @@ class HopperForward:
             STAGES=tile.stages,
             QUERY_STAGES=tile.query_stages,
             STAGES_OUTPUT=stages_output,
-            TAKES_TURNS=tile.takes_turns,
             PRODUCER_REGISTERS=_PRODUCER_REGISTERS,
         )
         self.variants = {
@@ -97,7 +97,9 @@ class HopperForward:
 
     def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
         t, tile = tensors, self._tile
-        _kinds, tile_map = NO_MAP if t.mask is None else map_tiles(loaded["classify"], t.mask, tile.queries, tile.keys)
+        _kinds, tile_map = (
+            NO_MAP if t.mask is None else map_tiles(loaded["classify"], t.mask, tile.queries, tile.keys)
+        )
         for start in self._starts:
             v, own_outputs = t.v, outputs
             if len(self._starts) > 1:

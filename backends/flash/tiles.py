@@ -48,7 +48,7 @@ BACKWARD_DEPTH_MULTIPLE = 32
 # By the widest head dim served: the values' here, the wider of the two below.
 # Warps with 32 rows use each fragment of K and V twice.
 FORWARD = {
-    64: [ForwardTile(128, 64, 4, registers=168)],
+    64: [ForwardTile(128, 64, 4, registers=168), ForwardTile(64, 64, 4)],
     128: [ForwardTile(128, 64, 4), ForwardTile(64, 64, 4)],
     256: [ForwardTile(64, 64, 4)],
 }
@@ -71,7 +71,9 @@ _REGISTER_HUNGRY = frozenset({"bias", "paged", "int8", "float8"})
 
 def backward_width(call: Call) -> int:
     """Return the padded head dims of keys and values, added up."""
-    return round_up(call.head_dim, BACKWARD_DEPTH_MULTIPLE) + round_up(call.value_dim, BACKWARD_DEPTH_MULTIPLE)
+    return round_up(call.head_dim, BACKWARD_DEPTH_MULTIPLE) + round_up(
+        call.value_dim, BACKWARD_DEPTH_MULTIPLE
+    )
 
 
 def forward_tile(call: Call) -> ForwardTile:
@@ -88,7 +90,9 @@ def backward_tile(call: Call) -> BackwardTile:
 
 
 def resident_blocks(tile: ForwardTile | BackwardTile, call: Call) -> int:
-    return min(blocks_that_fit(tile.shared_bytes(call), call), _REGISTER_FILE // (tile.registers * 32 * tile.warps))
+    return min(
+        blocks_that_fit(tile.shared_bytes(call), call), _REGISTER_FILE // (tile.registers * 32 * tile.warps)
+    )
 
 
 def blocks_that_fit(shared_bytes: int, call: Call) -> int:

@@ -1,7 +1,7 @@
-"""Compiled kernels on disk. The cache only saves time: whatever is wrong with it, the kernel is compiled anew.
+"""Compiled kernels on disk. Whatever is wrong with the cache, the kernel is just compiled anew.
 
-A file holds the SHA-256 of its name and code, then the code. It is written under a temporary name and renamed,
-so racing or killed writers leave either no file or a whole one, and the digest catches other damage.
+A file holds the SHA-256 of its name and code, then the code. It is written under a temporary name and
+renamed, so racing or killed writers leave no file or a whole one, and the digest catches other damage.
 """
 
 import contextlib
@@ -40,6 +40,6 @@ def write(path: Path, image: bytes) -> None:
         if read(path) is None:  # On Windows, losing a race to another writer is an error too.
             _log.warn_once(
                 ("cache", path.parent),
-                f"can't store compiled kernels in {path.parent} ({error}), so each process compiles them again. "
-                "Set ATTN_DISPATCH_CACHE_DIR to a writable folder.",
+                f"can't store compiled kernels in {path.parent} ({error}), so each process compiles "
+                "them again. Set ATTN_DISPATCH_CACHE_DIR to a writable folder.",
             )

@@ -53,7 +53,9 @@ def _error(function: str, status: int) -> Exception:
     _library().cuGetErrorName(status, ctypes.byref(name))
     _library().cuGetErrorString(status, ctypes.byref(text))
     message = f"{function} failed: {(name.value or b'').decode()} ({(text.value or b'').decode()})"
-    return torch.OutOfMemoryError(message) if name.value == b"CUDA_ERROR_OUT_OF_MEMORY" else DriverError(message)
+    return (
+        torch.OutOfMemoryError(message) if name.value == b"CUDA_ERROR_OUT_OF_MEMORY" else DriverError(message)
+    )
 
 
 @functools.cache
@@ -97,7 +99,11 @@ class Kernel:
     def launch(self, blocks: int, arguments: bytes) -> None:
         """Launch on torch's current stream. The kernel's GPU must be torch's current one."""
         stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
-        config = _LAUNCH_CONFIG.pack(blocks, 1, 1, self._threads, 1, 1, self._shared_bytes, stream, *self._attributes)
+        config = _LAUNCH_CONFIG.pack(
+            blocks, 1, 1, self._threads, 1, 1, self._shared_bytes, stream, *self._attributes
+        )
         parameters = ctypes.byref(ctypes.c_char_p(arguments))
         if status := self._launch(config, self._function, parameters, None):
-            _retry_with_context(self._ordinal, status, "cuLaunchKernelEx", config, self._function, parameters, None)
+            _retry_with_context(
+                self._ordinal, status, "cuLaunchKernelEx", config, self._function, parameters, None
+            )

@@ -45,7 +45,11 @@ class BackwardLayout:
     def preparing(self, defines: Defines, zeroed_depth: int = 0) -> Variant:
         """Describe the kernel that runs first, on `by_query`. It can zero tile-by-tile sums of dQ."""
         return Variant(
-            "backward/prepare.cu", 4 * self._tile_queries, 0, (*defines, ("ZEROED_DEPTH", zeroed_depth)), starts_early=True
+            "backward/prepare.cu",
+            4 * self._tile_queries,
+            0,
+            (*defines, ("ZEROED_DEPTH", zeroed_depth)),
+            starts_early=True,
         )
 
     def allocate(

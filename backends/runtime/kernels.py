@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from attn_dispatch import _log
-from attn_dispatch._device import Device
+from attn_dispatch._device import OLD_GPU_CURE, Device
 from attn_dispatch._settings import get_config
 
 from . import cache
@@ -25,7 +25,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
 
 class Variant(NamedTuple):
-    """One kernel with its compile-time choices. Those are integers, so no text of a user's reaches the source."""
+    """One kernel with its compile-time choices. Those are integers, so no user's text reaches the source."""
 
     source: str  # Under csrc/. `a/b.cu` defines the kernel `a_b`.
     threads: int
@@ -61,10 +61,7 @@ def choose_target(device: Device, variant: Variant) -> Target:
         return Target(nvrtc, f"compute_{max(older)}", max(older))
     if device.real_arch in nvrtc.architectures:
         return Target(nvrtc, f"sm_{device.real_arch}", device.arch)
-    raise CompileError(
-        f"{nvrtc} can't compile for sm_{device.arch}. Install a build of torch for CUDA 12.6: "
-        "pip install 'torch<2.15' --index-url https://download.pytorch.org/whl/cu126"
-    )
+    raise CompileError(f"{nvrtc} can't compile for sm_{device.arch}. {OLD_GPU_CURE}")
 
 
 def unavailable(device: Device) -> str | None:
@@ -101,7 +98,12 @@ def _options(variant: Variant, target: Target) -> list[str]:
 
 
 def cache_path(variant: Variant, target: Target, cache_dir: Path) -> Path:
-    key = (target.nvrtc.version, target.name, _options(variant, target), sorted(sources(variant.source).items()))
+    key = (
+        target.nvrtc.version,
+        target.name,
+        _options(variant, target),
+        sorted(sources(variant.source).items()),
+    )
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
     return cache_dir / "kernels" / f"{variant.name}-{target.name}-{digest}.bin"
 

@@ -1,4 +1,4 @@
-"""Finds the empty and the full tiles of a boolean mask, so that kernels skip the one and don't mask the other."""
+"""Finds a boolean mask's empty tiles, which kernels skip, and its full ones, which they don't mask."""
 
 import math
 import struct
@@ -20,7 +20,7 @@ NO_MAP = (None, bytes(_TILE_MAP.size))
 
 
 def map_tiles(kernel: Kernel, mask: Tensor, tile_queries: int, tile_keys: int) -> tuple[Tensor | None, bytes]:
-    """Return a byte for each tile, and the `TileMap` that points to them. Keep the tensor until the launch."""
+    """Return a byte for each tile, and a `TileMap` of them. Keep the tensor until the launch."""
     mask = unexpanded(mask)
     batch, heads, queries, keys = mask.shape
     shape = (batch, heads, ceil_div(queries, tile_queries), ceil_div(keys, tile_keys))
@@ -29,6 +29,16 @@ def map_tiles(kernel: Kernel, mask: Tensor, tile_queries: int, tile_keys: int) -
     aligned = strides[3] == 1 and not any(n % 16 for n in (mask.data_ptr(), keys, *strides[:3]))
     kernel.launch(
         math.prod(shape),
-        _ARGUMENTS.pack(mask.data_ptr(), kinds.data_ptr(), *strides, heads, queries, keys, tile_queries, tile_keys, aligned),
+        _ARGUMENTS.pack(
+            mask.data_ptr(),
+            kinds.data_ptr(),
+            *strides,
+            heads,
+            queries,
+            keys,
+            tile_queries,
+            tile_keys,
+            aligned,
+        ),
     )
     return kinds, _TILE_MAP.pack(kinds.data_ptr(), *score_strides(kinds))

@@ -33,7 +33,9 @@ class Nvrtc:
     def __str__(self) -> str:
         return "NVRTC {}.{}".format(*self.version)
 
-    def compile(self, name: str, sources: Mapping[str, str], target: str, options: Sequence[str]) -> tuple[bytes, str]:
+    def compile(
+        self, name: str, sources: Mapping[str, str], target: str, options: Sequence[str]
+    ) -> tuple[bytes, str]:
         """Compile `sources[name]`, with the rest as headers, for a target like `sm_80` or `compute_80`.
 
         Return the machine code or PTX, and the compiler's log.
@@ -55,7 +57,9 @@ class Nvrtc:
             status = self._library.nvrtcCompileProgram(program, len(flags), _strings(flags))
             log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             if status:
-                raise CompileError(f"{self} could not compile {name} for {target}: {self._error(status)}\n{log}")
+                raise CompileError(
+                    f"{self} could not compile {name} for {target}: {self._error(status)}\n{log}"
+                )
             return self._fetch(program, "PTX" if target.startswith("compute_") else "CUBIN"), log
         finally:
             self._library.nvrtcDestroyProgram(ctypes.byref(program))
@@ -91,7 +95,12 @@ def _locations(major: int) -> Iterator[str]:
     windows = sys.platform == "win32"
     name = f"nvrtc64_{major}0_0.dll" if windows else f"libnvrtc.so.{major}"
     inner = ("bin", "bin/x86_64") if windows else ("lib",)
-    wheels = [Path(root, "nvidia", wheel, sub) for root in sys.path for wheel in (f"cu{major}", "cuda_nvrtc") for sub in inner]
+    wheels = [
+        Path(root, "nvidia", wheel, sub)
+        for root in sys.path
+        for wheel in (f"cu{major}", "cuda_nvrtc")
+        for sub in inner
+    ]
     for folder in (*wheels, Path(torch.__file__).parent / "lib"):
         if (folder / name).is_file():
             yield str((folder / name).absolute())

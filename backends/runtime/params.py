@@ -127,10 +127,12 @@ def pack_problem(call: Call, t: Tensors) -> bytes:
     keep = 1 - call.dropout_p
     # fmt: off
     return _PROBLEM.pack(
-        *row_strides(t.q), *row_strides(t.k), *row_strides(t.v), *row_strides(t.k_scale), *row_strides(t.v_scale),
+        *row_strides(t.q), *row_strides(t.k), *row_strides(t.v),
+        *row_strides(t.k_scale), *row_strides(t.v_scale),
         call.heads * q_rows if rows > 1 else 0, q_rows, 1,
         *score_strides(t.mask), *score_strides(t.bias),
-        *_small(t.alibi_slopes), *_small(t.sinks), *_small(t.q_offset), *_small(t.kv_starts), *_small(t.kv_lens),
+        *_small(t.alibi_slopes), *_small(t.sinks), *_small(t.q_offset),
+        *_small(t.kv_starts), *_small(t.kv_lens),
         *_small(t.cu_seqlens_q), *_small(t.cu_seqlens_k), *_small(t.block_table),
         call.q_offset or 0,
         _OPEN if call.left is None else call.left,
@@ -164,7 +166,9 @@ class ForwardOutputs:
             return (out, None, None), _OUTPUTS.pack(out.data_ptr(), 0, 0, *self.strides)
         lse = call.new_lse()
         statistics = lse.new_empty((2, *lse.shape)) if call.training else None
-        return (out, lse, statistics), _OUTPUTS.pack(out.data_ptr(), lse.data_ptr(), address(statistics), *self.strides)
+        return (out, lse, statistics), _OUTPUTS.pack(
+            out.data_ptr(), lse.data_ptr(), address(statistics), *self.strides
+        )
 
 
 class Schedule(NamedTuple):
@@ -191,7 +195,7 @@ def query_schedule(call: Call, t: Tensors, tile: int) -> Schedule:
 
 
 def key_schedule(call: Call, t: Tensors, tile: int, heads: int) -> Schedule:
-    """Schedule blocks that own keys and walk over q, d_out and the float32 sums of dQ. dK has `heads` heads."""
+    """Schedule blocks that own keys and walk over q, d_out and the sums of dQ. dK has `heads` heads."""
     row_bytes = (call.head_dim + call.value_dim) * t.q.element_size() + call.head_dim * 4
     return _schedule(call, t.k, tile, heads, max(2 * _SECTION_BYTES // (call.q_len * row_bytes), 1))
 

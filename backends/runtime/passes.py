@@ -49,7 +49,9 @@ class KernelPlan(Plan):
         self._outputs = ForwardOutputs(call, tensors.q)
         self._pack_inputs = input_packer(tuple([i for i, t in enumerate(tensors) if t is not None]))
         variants = forward.variants | backward.variants if backward else forward.variants
-        self._kernels = dict(zip(variants, kernels.load(backend, call.device, [*variants.values()]), strict=True))
+        self._kernels = dict(
+            zip(variants, kernels.load(backend, call.device, [*variants.values()]), strict=True)
+        )
 
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
         results, outputs = self._outputs.allocate(tensors.q)
@@ -57,7 +59,13 @@ class KernelPlan(Plan):
         return results
 
     def backward(
-        self, tensors: Tensors, out: Tensor, lse: Tensor, saved: Tensor | None, d_out: Tensor, d_lse: Tensor | None
+        self,
+        tensors: Tensors,
+        out: Tensor,
+        lse: Tensor,
+        saved: Tensor | None,
+        d_out: Tensor,
+        d_lse: Tensor | None,
     ) -> Gradients:
         assert self._backward is not None
         assert saved is not None

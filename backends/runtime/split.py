@@ -18,8 +18,6 @@ _MERGE_THREADS = 128
 _PARTIAL_ROW_BYTES = 32
 # Every block reads all sequences' lengths. Past this many that costs more than balance gains.
 _MAX_BALANCED_SEQUENCES = 1024
-# Ragged parts differ in length, and the GPU evens them out only if there are more than it holds at once.
-_RAGGED_WAVES = 2
 _MOST_PARTS = 4096
 _RAGGED = frozenset({"kv_lens", "kv_starts", "q_offsets", "packed"})
 
@@ -32,10 +30,20 @@ class SplitForward:
     """
 
     def __init__(
-        self, call: Call, t: Tensors, kernel: Variant, defines: Defines, *, tile_rows: int, resident: int, least_keys: int
+        self,
+        call: Call,
+        t: Tensors,
+        kernel: Variant,
+        defines: Defines,
+        *,
+        tile_rows: int,
+        resident: int,
+        least_keys: int,
     ) -> None:
         # Both kernels are loaded at every length, so that a growing cache never stops to compile.
-        merge = Variant("split/merge.cu", _MERGE_THREADS, _MERGE_THREADS * _PARTIAL_ROW_BYTES, defines, starts_early=True)
+        merge = Variant(
+            "split/merge.cu", _MERGE_THREADS, _MERGE_THREADS * _PARTIAL_ROW_BYTES, defines, starts_early=True
+        )
         self.variants = {"split": kernel, "merge": merge}
         rows = call.q_len * call.heads // call.kv_heads
         streams = call.kv_heads * ceil_div(rows, tile_rows)
@@ -44,9 +52,11 @@ class SplitForward:
             keys = min(keys, call.left + call.right + call.q_len)
         most = max(keys // least_keys, 1)
         wave = max(call.device.multiprocessors * resident // streams, 1)
-        balanced = most > 1 and 1 < call.batch <= _MAX_BALANCED_SEQUENCES and not _RAGGED.isdisjoint(call.features)
+        balanced = (
+            most > 1 and 1 < call.batch <= _MAX_BALANCED_SEQUENCES and not _RAGGED.isdisjoint(call.features)
+        )
         if balanced:
-            parts = min(wave * _RAGGED_WAVES, most * call.batch, _MOST_PARTS)
+            parts = min(wave, most * call.batch, _MOST_PARTS)
             items = parts + call.batch
         else:
             parts = min(max(wave // call.batch, 1), most)

@@ -47,7 +47,8 @@ struct Shared {
   WeightTile d_scores{terms + kStages * u32(sizeof(RowTerms))};
   WeightTile weights{d_scores.end()};  // Only with sharers.
 };
-static_assert(SHARED_BYTES >= KeyTile::kBytes + ValueTile::kBytes + (kSharers > 1 ? 2 : 1) * WeightTile::kBytes +
+static_assert(SHARED_BYTES >= KeyTile::kBytes + ValueTile::kBytes +
+                                  (kSharers > 1 ? 2 : 1) * WeightTile::kBytes +
                                   kStages * (QueryTile::kBytes + OutputTile::kBytes + sizeof(RowTerms)));
 
 DEVICE void load_queries(const BackwardArguments& args, const Sequence& sequence, Walk::Step step,
@@ -56,7 +57,8 @@ DEVICE void load_queries(const BackwardArguments& args, const Sequence& sequence
   const Gradients& g = args.gradients;
   const int first = step.tile * kBlockQueries;
   const auto q = rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, step.head, sequence.q_first);
-  const auto d_out = rows_of<const Element>(g.d_out, g.d_out_strides, sequence.batch, step.head, sequence.q_first);
+  const auto d_out =
+      rows_of<const Element>(g.d_out, g.d_out_strides, sequence.batch, step.head, sequence.q_first);
   load_tile<kHeadDim, kThreads>(shared.q[stage], q, first, {0, sequence.q_len});
   load_tile<kValueDim, kThreads>(shared.d_out[stage], d_out, first, {0, sequence.q_len});
   static_assert(sizeof(RowTerms) <= kThreads * kChunkBytes);
@@ -72,11 +74,13 @@ DEVICE void add_to_query_sums(QuerySums& sums, const Shared& shared, int warp) {
   constexpr int kAcross = query_sum_columns();
   constexpr int kRows = kBlockQueries / (kWarps / kAcross), kColumns = kDepth / kAcross;
   const int row = warp / kAcross * kRows, column = warp % kAcross * kColumns;
-  sums.add(multiply<kRows, kColumns, kBlockKeys>(left_transposed(shared.d_scores, row), right(shared.k, column)), row,
-           column);
+  sums.add(
+      multiply<kRows, kColumns, kBlockKeys>(left_transposed(shared.d_scores, row), right(shared.k, column)),
+      row, column);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_backward(const BackwardArguments args) {
+extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+    flash_backward(const BackwardArguments args) {
   const Params& p = args.params;
   const Gradients& g = args.gradients;
   const Walk::KeyWork work(p, args.schedule, blockIdx.x);
@@ -108,17 +112,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_ba
     const OutputTile d_out = shared.d_out[stage];
 
     const HeadScores head(p, sequence.batch, step.head);
-    const ScoreTile<Scores, true> tile(p, sequence, head, step.tile * kBlockQueries + warp_query, work.first + warp_key);
-    ScoreGradient<Scores, true> gradient(p.problem, tile,
-                                         {shared_at<RowTerms>(shared.terms + stage * sizeof(RowTerms)), warp_query});
-    Scores scores = multiply<kWarpKeys, kWarpQueries, kDepth>(left(shared.k, warp_key), right_transposed(q, warp_query));
+    const ScoreTile<Scores, true> tile(p, sequence, head, step.tile * kBlockQueries + warp_query,
+                                       work.first + warp_key);
+    ScoreGradient<Scores, true> gradient(
+        p.problem, tile, {shared_at<RowTerms>(shared.terms + stage * sizeof(RowTerms)), warp_query});
+    Scores scores =
+        multiply<kWarpKeys, kWarpQueries, kDepth>(left(shared.k, warp_key), right_transposed(q, warp_query));
     gradient.recompute(scores, walk.is_mixed(step));
-    Scores d_scores =
-        multiply<kWarpKeys, kWarpQueries, kValueDepth>(left(shared.v, warp_key), right_transposed(d_out, warp_query));
+    Scores d_scores = multiply<kWarpKeys, kWarpQueries, kValueDepth>(left(shared.v, warp_key),
+                                                                     right_transposed(d_out, warp_query));
     gradient.differentiate(scores, d_scores, Dropout(p, sequence, step.head));
 
     const auto weights = to_fragments(scores), d_weights = to_fragments(d_scores);
-    if constexpr (kSumsQueries || kSharers > 1) store_fragments(shared.d_scores, d_weights, warp_key, warp_query);
+    if constexpr (kSumsQueries || kSharers > 1)
+      store_fragments(shared.d_scores, d_weights, warp_key, warp_query);
     if constexpr (kSharers == 1) {
       multiply_add<kBlockQueries>(d_v, weights, right(d_out));
       multiply_add<kBlockQueries>(d_k, d_weights, right(q));
@@ -139,7 +146,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_ba
 
   __syncthreads();
   const auto store = [&](const auto& sum, u32 tile, void* data, const Strides& strides, int width) {
-    auto rows = rows_of<Element>(data, strides, sequence.batch, work.head, sequence.k_first + work.first + warp_key);
+    auto rows =
+        rows_of<Element>(data, strides, sequence.batch, work.head, sequence.k_first + work.first + warp_key);
     rows.first += part * sum.kColumns;
     const u32 staging = tile + warp * sum.kRows * sum.kColumns * sizeof(Element);
     store_rows(sum, staging, rows, work.rows() - warp_key, width - part * sum.kColumns);

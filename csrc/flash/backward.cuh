@@ -21,7 +21,9 @@ struct QuerySums {
 
   float value[kBlockQueries * kDepth];
 
-  static DEVICE int block_offset(int row, int column) { return (row / 16 * (kDepth / 8) + column / 8) * kBlockFloats; }
+  static DEVICE int block_offset(int row, int column) {
+    return (row / 16 * (kDepth / 8) + column / 8) * kBlockFloats;
+  }
   static DEVICE int lane_offset(int element) {
     return kVectorAtomics ? lane_index() * 4 + element : element * kWarpSize + lane_index();
   }
@@ -66,7 +68,8 @@ struct LaneTerms {
 template <class Scores, bool kTransposed>
 class ScoreGradient {
  public:
-  DEVICE ScoreGradient(const Problem& s, const ScoreTile<Scores, kTransposed>& tile, LaneTerms<kTransposed> lane)
+  DEVICE ScoreGradient(const Problem& s, const ScoreTile<Scores, kTransposed>& tile,
+                       LaneTerms<kTransposed> lane)
       : problem_(s), tile_(tile), lane_(lane) {}
 
   // Turns q.k into probabilities.

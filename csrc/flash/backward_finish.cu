@@ -32,8 +32,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) flash_backward_finish(con
   d_q.scale(p.problem.scale);
   const int first_row = sequence.q_first + work.first + warp_first;
   store_rows(d_q, Staging{shared_base()}[warp_index()].base,
-             rows_of<Element>(g.d_q, g.d_q_strides, sequence.batch, work.head, first_row), work.rows() - warp_first,
-             kHeadDim);
+             rows_of<Element>(g.d_q, g.d_q_strides, sequence.batch, work.head, first_row),
+             work.rows() - warp_first, kHeadDim);
 }
 
 }  // namespace ad

@@ -19,16 +19,16 @@ extern "C" __global__ void __launch_bounds__(kThreads) flash_backward_queries(co
   if (walk.has(tile)) tiles.load_queries(args, sequence, work.head, work.first);
   for (; walk.has(tile); tile = walk.after(tile)) {
     tiles.load_keys(p, sequence, work.head, tile * kBlockKeys);
-    const Scores d_scores =
-        tiles.score_gradient<true>(args, sequence, work.head, work.first / kBlockQueries, tile, walk.is_mixed(tile));
+    const Scores d_scores = tiles.score_gradient<true>(args, sequence, work.head, work.first / kBlockQueries,
+                                                       tile, walk.is_mixed(tile));
     multiply_add<kBlockKeys>(d_q, to_fragments(d_scores), right(tiles.k));
     __syncthreads();
   }
 
   d_q.scale(p.problem.scale);
   const int warp_first = warp_index() * 16;
-  const auto rows = rows_of<Element>(args.gradients.d_q, args.gradients.d_q_strides, sequence.batch, work.head,
-                                     sequence.q_first + work.first + warp_first);
+  const auto rows = rows_of<Element>(args.gradients.d_q, args.gradients.d_q_strides, sequence.batch,
+                                     work.head, sequence.q_first + work.first + warp_first);
   store_rows(d_q, tiles.q.base + warp_first * tiles.q.kPitch, rows, work.rows() - warp_first, kHeadDim);
 }
 

@@ -43,11 +43,14 @@ DEVICE Fragments<kRows, kDepth> load_queries(const Params& p, const Sequence& se
   Fragments<kRows, kDepth> q;
 #pragma unroll
   for (int r = 0; r < Scores::kLaneRows; ++r) {
-    const Element* row = rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, rows[r].head, sequence.q_first)[rows[r].query];
+    const Element* row = rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, rows[r].head,
+                                                sequence.q_first)[rows[r].query];
 #pragma unroll
     for (int k = 0; k < kDepth / 16; ++k) {
       const auto pair = [&](int column) {
-        return rows[r].exists && k * 16 + column < kHeadDim ? *reinterpret_cast<const u32*>(row + k * 16 + column) : 0;
+        return rows[r].exists && k * 16 + column < kHeadDim
+                   ? *reinterpret_cast<const u32*>(row + k * 16 + column)
+                   : 0;
       };
       u32 &low = q.block[r / 2][k][r % 2], &high = q.block[r / 2][k][r % 2 + 2];
       if constexpr (kQuantized) {
@@ -67,7 +70,8 @@ DEVICE Fragments<kRows, kDepth> load_queries(const Params& p, const Sequence& se
 DEVICE void load_scales(float (&scales)[Scores::kLaneColumns], u32 address) {
 #pragma unroll
   for (int c = 0; c < Scores::kLaneColumns; ++c) {
-    scales[c] = shared_at<Vector<float, 2>>(address + (lane_column() + column_step(c & ~1)) * sizeof(float)).at[c % 2];
+    scales[c] = shared_at<Vector<float, 2>>(address + (lane_column() + column_step(c & ~1)) * sizeof(float))
+                    .at[c % 2];
   }
 }
 
@@ -94,7 +98,8 @@ DEVICE void prepare_scores(Scores& scores, const Params& p, const Sequence& sequ
 DEVICE void join_warps(const SplitArguments& args, const DecodeWork& work) {
   constexpr int kRowThreads = kValueDim / 4;
   const Problem& s = args.params.problem;
-  for (int i = threadIdx.x; i < kRows * kRowThreads && work.has_row(s, args.split, i / kRowThreads); i += THREADS) {
+  for (int i = threadIdx.x; i < kRows * kRowThreads && work.has_row(s, args.split, i / kRowThreads);
+       i += THREADS) {
     const int row = i / kRowThreads, column = i % kRowThreads * 4;
     const auto part = [&](int warp) -> PartialRow {
       const WarpResult& result = result_of(warp);
@@ -107,7 +112,8 @@ DEVICE void join_warps(const SplitArguments& args, const DecodeWork& work) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) flash_decode(const SplitArguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    flash_decode(const SplitArguments args) {
   const Params& p = args.params;
   wait_for_previous_kernel();
   const DecodeWork work(p, args.split);
@@ -136,7 +142,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) flash_dec
       multiply_add<kDepth>(scores, q, right_transposed(stage.k));
     }
     prepare_scores(scores, p, work.sequence, rows, ring.first_key());
-    softmax.weigh(scores, output);
+    softmax.weigh(scores, [&](const auto& factor) { output.scale_rows(factor); });
     if constexpr (kQuantized) {
       load_scales(scales, stage.v_scales);
       value_unit.scale(scores, scales, output);
@@ -156,7 +162,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) flash_dec
     if (lane_column() == 0) result.softmax[row] = whole;
 #pragma unroll
     for (int c = 0; c < Output::kLaneColumns; ++c) {
-      result.sum[row][kQuantized ? widened_column(c) : lane_column() + column_step(c)] = output.at(r, c) * value_unit.unit();
+      result.sum[row][kQuantized ? widened_column(c) : lane_column() + column_step(c)] =
+          output.at(r, c) * value_unit.unit();
     }
   }
   __syncthreads();

@@ -1,4 +1,5 @@
-// A warp's own stream of key tiles for decoding: which tiles it takes, and the ring of buffers they arrive in.
+// A warp's own stream of key tiles for decoding: which tiles it takes, and the ring of buffers they arrive
+// in.
 #pragma once
 
 #include "flash/kv_source.cuh"
@@ -116,13 +117,15 @@ class KeyRing {
   DEVICE void look_ahead() {
     upcoming_ = dealer_.next();
     const int key = upcoming_ + lane_index() % kTileKeys;
-    place_ = upcoming_ != TileDealer::kNone && work_.keys.contains(key) ? place_of_key(p_, work_.sequence, key) : KeyPlace{};
+    place_ =
+        unchecked_place(p_, work_.sequence, key, upcoming_ != TileDealer::kNone && work_.keys.contains(key));
   }
 
   DEVICE int request(int index) {
     const int first = upcoming_;
     if (first != TileDealer::kNone) {
       const Stage buffers = stage(index);
+      place_ = checked(p_.problem, place_);
       copy_rows(buffers.k, keys_, first);
       copy_rows(buffers.v, values_, first);
       if (kQuantized && lane_index() < kTileKeys) {
@@ -143,7 +146,8 @@ class KeyRing {
       static_assert(kTileKeys * Tile::kRun % kWarpSize == 0, "every lane must reach the shuffle");
       for_own_rows<Tile, kWarpSize>(lane_index(), [&](int row, int chunk, int step) {
         const KvElement* start = source.origin() + __shfl_sync(kAllLanes, own, row + step);
-        copy_row_async<Source::kWidth, true>(tile, row, chunk, step, start, work_.keys.contains(first + row + step));
+        copy_row_async<Source::kWidth, true>(tile, row, chunk, step, start,
+                                             work_.keys.contains(first + row + step));
       });
     } else {
       source.template copy<kWarpSize, true>(tile, first, lane_index());

@@ -41,11 +41,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_fo
   const Span seen = sequence.keys_of(work.span());
   const KeySource keys(p, sequence, work.head / p.problem.group, seen);
   const ValueSource values(p, sequence, work.head / p.problem.group, seen);
-  const TileWalk walk = TileWalk::over_keys(args.map, sequence.batch, work.head, work.slot, seen.tiles<kBlockKeys>());
+  const TileWalk walk =
+      TileWalk::over_keys(args.map, sequence.batch, work.head, work.slot, seen.tiles<kBlockKeys>());
 
   int tile = walk.first();
   if (walk.has(tile)) {
-    const auto queries = rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, work.head, sequence.q_first);
+    const auto queries =
+        rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, work.head, sequence.q_first);
     load_tile<kHeadDim, kThreads>(q_tile, queries, work.first, {0, sequence.q_len});
     keys.load<kThreads>(k_tile, tile * kBlockKeys);
     commit_copies();
@@ -64,7 +66,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_fo
     values.load<kThreads>(v_tile, tile * kBlockKeys);
     commit_copies();
 
-    Scores scores = multiply<kWarpQueries, kBlockKeys, kDepth>(left(q_tile, warp_first), right_transposed(k_tile));
+    Scores scores =
+        multiply<kWarpQueries, kBlockKeys, kDepth>(left(q_tile, warp_first), right_transposed(k_tile));
     const ScoreTile<Scores> score_tile(p, sequence, head, first_query, tile * kBlockKeys);
     score_tile.prepare(scores, walk.is_mixed(tile));
 
@@ -74,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_fo
     if (walk.has(tile)) keys.load<kThreads>(k_tile, tile * kBlockKeys);
     commit_copies();
 
-    softmax.weigh(scores, output);
+    softmax.weigh(scores, [&](const auto& factor) { output.scale_rows(factor); });
     score_tile.drop(dropout, scores);
     multiply_add<kBlockKeys>(output, to_fragments(scores), right(v_tile));
   }

@@ -16,16 +16,18 @@ class KvSource {
         sequence_(sequence),
         kv_head_(kv_head),
         valid_(valid),
-        rows_(rows_of<const KvElement>(kValues ? p.in.v : p.in.k, strides(), kPaged ? 0 : sequence.batch, kv_head,
-                                       kPaged ? 0 : sequence.k_first)) {}
+        rows_(rows_of<const KvElement>(kValues ? p.in.v : p.in.k, strides(), kPaged ? 0 : sequence.batch,
+                                       kv_head, kPaged ? 0 : sequence.k_first)) {}
 
   // Fills a half-precision tile with the keys from `first` on.
   template <int kThreads, class Tile>
   DEVICE void load(const Tile& tile, int first, int thread = threadIdx.x) const {
     if constexpr (kQuantized) {
-      each_row<Tile, kThreads>(first, thread, [&](int row, int chunk, int step, const KvElement* source, KeyPlace place, bool valid) {
-        dequantize_row(tile, row, chunk, step, source, valid ? scale(place) : 0, valid);
-      });
+      each_row<Tile, kThreads>(
+          first, thread,
+          [&](int row, int chunk, int step, const KvElement* source, KeyPlace place, bool valid) {
+            dequantize_row(tile, row, chunk, step, source, valid ? scale(place) : 0, valid);
+          });
     } else {
       copy<kThreads>(tile, first, thread);
     }
@@ -34,9 +36,10 @@ class KvSource {
   // Starts copying them as they are stored.
   template <int kThreads, bool kReadOnce = false, class Tile>
   DEVICE void copy(const Tile& tile, int first, int thread) const {
-    each_row<Tile, kThreads>(first, thread, [&](int row, int chunk, int step, const KvElement* source, KeyPlace, bool valid) {
-      copy_row_async<kWidth, kReadOnce>(tile, row, chunk, step, source, valid);
-    });
+    each_row<Tile, kThreads>(
+        first, thread, [&](int row, int chunk, int step, const KvElement* source, KeyPlace, bool valid) {
+          copy_row_async<kWidth, kReadOnce>(tile, row, chunk, step, source, valid);
+        });
   }
 
   // Puts a key's scale in shared memory as a float, or zero; asynchronously if it is stored as one.
@@ -50,7 +53,9 @@ class KvSource {
 
   // A paged key lies at origin() + offset(place).
   DEVICE const KvElement* origin() const { return rows_.first; }
-  DEVICE i64 offset(KeyPlace place) const { return place.batch * strides().batch + place.row * strides().row; }
+  DEVICE i64 offset(KeyPlace place) const {
+    return place.batch * strides().batch + place.row * strides().row;
+  }
 
  private:
   DEVICE const Strides& strides() const { return kValues ? p_.problem.v : p_.problem.k; }
@@ -66,14 +71,15 @@ class KvSource {
     for_own_rows<Tile, kThreads>(thread, [&](int row, int chunk, int step) {
       const int key = first + row + step;
       const bool valid = valid_.contains(key);
-      const KeyPlace place = valid ? place_of_key(p_, sequence_, key) : KeyPlace{};
-      visit(row, chunk, step, kPaged ? origin() + offset(place) : rows_[first + row] + step * rows_.stride, place, valid);
+      const KeyPlace place = place_of_key(p_, sequence_, key, valid);
+      visit(row, chunk, step, kPaged ? origin() + offset(place) : rows_[first + row] + step * rows_.stride,
+            place, valid);
     });
   }
 
   template <class Tile>
-  static DEVICE void dequantize_row(const Tile& tile, int row, int chunk, int row_step, const KvElement* source,
-                                    float scale, bool valid) {
+  static DEVICE void dequantize_row(const Tile& tile, int row, int chunk, int row_step,
+                                    const KvElement* source, float scale, bool valid) {
     using Stored = Vector<KvElement, kChunkElements>;
 #pragma unroll
     for (int step = 0; step < Tile::kChunks; step += Tile::kRun) {
@@ -82,7 +88,8 @@ class KvSource {
       Chunk converted;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        converted.word[i] = pack<Element>(to_float(stored.at[2 * i]) * scale, to_float(stored.at[2 * i + 1]) * scale);
+        converted.word[i] =
+            pack<Element>(to_float(stored.at[2 * i]) * scale, to_float(stored.at[2 * i + 1]) * scale);
       }
       shared_at<Chunk>(tile.address(row, chunk, row_step, step)) = converted;
     }

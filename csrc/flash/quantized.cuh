@@ -1,4 +1,5 @@
-// Products with tiles of 8-bit keys and values, which are widened in registers, exactly and without their scales.
+// Products with tiles of 8-bit keys and values, which are widened in registers, exactly and without their
+// scales.
 //
 // ldmatrix hands each lane four adjacent bytes. Taking the even ones and then the odd ones costs least, and
 // only permutes the head dim: the queries are loaded in that order, and the output is read in it.
@@ -20,7 +21,8 @@ DEVICE u32 widen(u32 bytes) {
       return fma_pair<Element>((low & 0xff * kBoth) ^ 0x6480 * kBoth, 0x3c00 * kBoth, 0xe480 * kBoth);
     } else {
       // Seven bits in the mantissa of 128; then minus 128, or 256 if the sign bit is set.
-      return fma_pair<Element>((low & 0x7f * kBoth) | 0x4300 * kBoth, 0x3f80 * kBoth, (low & 0x80 * kBoth) | 0xc300 * kBoth);
+      return fma_pair<Element>((low & 0x7f * kBoth) | 0x4300 * kBoth, 0x3f80 * kBoth,
+                               (low & 0x80 * kBoth) | 0xc300 * kBoth);
     }
   } else {
     // The fields move into place, and a power of two mends the exponent's bias: 2^8 or 2^120.
@@ -34,7 +36,8 @@ DEVICE u32 widen(u32 bytes) {
 DEVICE int widened_column(int c) { return c / 4 * 16 + 2 * lane_column() + c % 2 * 2 + c / 2 % 2; }
 
 template <int kRows, int kKeys, int kDepth, class Tile>
-DEVICE void multiply_add_keys(Accumulator<kRows, kKeys>& scores, const Fragments<kRows, kDepth>& q, const Tile& tile) {
+DEVICE void multiply_add_keys(Accumulator<kRows, kKeys>& scores, const Fragments<kRows, kDepth>& q,
+                              const Tile& tile) {
   const auto keys = right_transposed(tile);
 #pragma unroll
   for (int k = 0; k < kDepth / 32; ++k) {
@@ -46,7 +49,8 @@ DEVICE void multiply_add_keys(Accumulator<kRows, kKeys>& scores, const Fragments
       for (int i = 0; i < 4; ++i) {
         const u32 even = widen<false>(bytes[i]), odd = widen<true>(bytes[i]);
 #pragma unroll
-        for (int m = 0; m < kRows / 16; ++m) mma<Element>(scores.block[m][2 * n + i / 2], q.block[m][2 * k + i % 2], even, odd);
+        for (int m = 0; m < kRows / 16; ++m)
+          mma<Element>(scores.block[m][2 * n + i / 2], q.block[m][2 * k + i % 2], even, odd);
       }
     }
   }
@@ -66,8 +70,10 @@ DEVICE void multiply_add_values(Accumulator<kRows, kWidth>& output, const Fragme
       for (int i = 0; i < 4; i += 2) {
 #pragma unroll
         for (int m = 0; m < kRows / 16; ++m) {
-          mma<Element>(output.block[m][4 * n + i], weights.block[m][k], widen<false>(bytes[i]), widen<false>(bytes[i + 1]));
-          mma<Element>(output.block[m][4 * n + i + 1], weights.block[m][k], widen<true>(bytes[i]), widen<true>(bytes[i + 1]));
+          mma<Element>(output.block[m][4 * n + i], weights.block[m][k], widen<false>(bytes[i]),
+                       widen<false>(bytes[i + 1]));
+          mma<Element>(output.block[m][4 * n + i + 1], weights.block[m][k], widen<true>(bytes[i]),
+                       widen<true>(bytes[i + 1]));
         }
       }
     }

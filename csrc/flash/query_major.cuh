@@ -19,11 +19,13 @@ struct QueryMajorTiles {
   SharedTile<kBlockKeys, kValueDepth> v{k.end()};
   static_assert(SHARED_BYTES >= (kBlockQueries + kBlockKeys) * (kDepth + kValueDepth) * sizeof(Element));
 
-  DEVICE void load_queries(const BackwardArguments& args, const Sequence& sequence, int head, int first) const {
+  DEVICE void load_queries(const BackwardArguments& args, const Sequence& sequence, int head,
+                           int first) const {
     const Params& p = args.params;
     const Gradients& g = args.gradients;
     const auto q_rows = rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, head, sequence.q_first);
-    const auto d_out_rows = rows_of<const Element>(g.d_out, g.d_out_strides, sequence.batch, head, sequence.q_first);
+    const auto d_out_rows =
+        rows_of<const Element>(g.d_out, g.d_out_strides, sequence.batch, head, sequence.q_first);
     load_tile<kHeadDim, kThreads>(q, q_rows, first, {0, sequence.q_len});
     load_tile<kValueDim, kThreads>(d_out, d_out_rows, first, {0, sequence.q_len});
   }
@@ -38,13 +40,15 @@ struct QueryMajorTiles {
   }
 
   template <bool kOfProducts>
-  DEVICE Scores score_gradient(const BackwardArguments& args, const Sequence& sequence, int head, int query_tile,
-                               int key_tile, bool mixed) const {
+  DEVICE Scores score_gradient(const BackwardArguments& args, const Sequence& sequence, int head,
+                               int query_tile, int key_tile, bool mixed) const {
     const Params& p = args.params;
     const int warp_first = warp_index() * 16;
-    const RowTerms& terms = args.gradients.row_terms[args.gradients.first_tile(p, sequence, head) + query_tile];
+    const RowTerms& terms =
+        args.gradients.row_terms[args.gradients.first_tile(p, sequence, head) + query_tile];
     const HeadScores head_scores(p, sequence.batch, head);
-    const ScoreTile<Scores> tile(p, sequence, head_scores, query_tile * kBlockQueries + warp_first, key_tile * kBlockKeys);
+    const ScoreTile<Scores> tile(p, sequence, head_scores, query_tile * kBlockQueries + warp_first,
+                                 key_tile * kBlockKeys);
     ScoreGradient<Scores, false> gradient(p.problem, tile, {terms, warp_first});
     Scores scores = multiply<16, kBlockKeys, kDepth>(left(q, warp_first), right_transposed(k));
     gradient.recompute(scores, mixed);

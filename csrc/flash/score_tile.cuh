@@ -15,7 +15,8 @@ class ScoreTile {
   static constexpr int kKeys = kTransposed ? Scores::kRows : Scores::kColumns;
 
   // Both firsts are multiples of 16.
-  DEVICE ScoreTile(const Params& p, const Sequence& sequence, const HeadScores& head, int first_query, int first_key)
+  DEVICE ScoreTile(const Params& p, const Sequence& sequence, const HeadScores& head, int first_query,
+                   int first_key)
       : problem_(p.problem),
         sequence_(sequence),
         head_(head),
@@ -69,7 +70,8 @@ class ScoreTile {
         if (!head_.mask.at(query_ + query_step(r, c), key_, key_step(r, c))) scores.at(r, c) = -infinity();
       });
     }
-    if (at_edge && !sequence_.sees_all({first_query_, first_query_ + kQueries}, {first_key_, first_key_ + kKeys})) {
+    if (at_edge &&
+        !sequence_.sees_all({first_query_, first_query_ + kQueries}, {first_key_, first_key_ + kKeys})) {
       hide_outside_window(scores);
     }
   }
@@ -112,7 +114,8 @@ class ScoreTile {
 #pragma unroll
     for (int r = 0; r < Scores::kLaneRows; ++r) {
       const int row = (kTransposed ? key_ : query_) + row_step(r), column = kTransposed ? query_ : key_;
-      const Span seen = kTransposed ? sequence_.queries_of({row, row + 1}) : sequence_.keys_of({row, row + 1});
+      const Span seen =
+          kTransposed ? sequence_.queries_of({row, row + 1}) : sequence_.keys_of({row, row + 1});
       const int begin = columns_before(seen.begin - column), end = columns_before(seen.end - column);
 #pragma unroll
       for (int first = 0; first < Scores::kLaneColumns; first += 32) {

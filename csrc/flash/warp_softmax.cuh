@@ -13,31 +13,28 @@ class WarpSoftmax {
 
   DEVICE explicit WarpSoftmax(const Problem& s) : scale_(exponent_scale(s)) {}
 
-  // Turns a tile's scores into weights, in place, and rescales the output summed so far if it must.
-  template <class Scores, class Output>
-  DEVICE void weigh(Scores& scores, Output& output) {
-    follow_peaks(scores, [&](const float (&factor)[kLaneRows]) { output.scale_rows(factor); });
+  // Turns a tile's scores into weights, in place. If the output summed so far must shrink, it first calls
+  // rescale() with a factor for each of the lane's rows.
+  template <class Scores, class Rescale>
+  DEVICE void weigh(Scores& scores, Rescale rescale) {
+    follow_peaks(scores, rescale);
     float sum[kLaneRows] = {};
     exponentiate(scores, sum);
     add(sum);
   }
 
-  // The same, for a kernel with registers to keep the scores while it packs their weights, which saves looking
-  // for peaks. It takes the weights against the old references, and starts over if their sum shows an overflow.
-  // `finish` gets the weights. `output` is not touched if `fresh`.
-  template <class Scores, class Output, class Finish>
-  DEVICE void weigh_hopefully(Scores& scores, Output& output, bool fresh, Finish finish) {
+  // The same, for a kernel with registers to keep the scores beside their packed weights, which saves looking
+  // for peaks. It takes the weights against the old references, and starts over if their sum shows an
+  // overflow.
+  template <class Scores, class Weights, class Rescale>
+  DEVICE void weigh_hopefully(Scores& scores, Weights& packed, Rescale rescale) {
     constexpr float kLargestSum = 1 << 13;
     float sum[kLaneRows] = {};
     for (bool careful = !settled_;; careful = true) {
-      if (careful) {
-        follow_peaks(scores, [&](const float (&factor)[kLaneRows]) {
-          if (!fresh) output.scale_rows(factor);
-        });
-      }
+      if (careful) follow_peaks(scores, rescale);
       Scores weights = scores;
       exponentiate(weights, sum);
-      finish(weights);
+      packed.assign(weights);
       bool fits = true;
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) fits &= sum[r] <= kLargestSum;
@@ -50,12 +47,13 @@ class WarpSoftmax {
   DEVICE RowSoftmax whole_row(int r) const { return {row_[r].reference, quad_sum(row_[r].sum)}; }
 
   // Gives the factors that normalise the output, and saves the statistics of the rows from `first_query` on.
-  DEVICE void finish(float (&factor)[kLaneRows], const Params& p, const Outputs& outputs, const Sequence& sequence, int head,
-                     int first_query) const {
+  DEVICE void finish(float (&factor)[kLaneRows], const Params& p, const Outputs& outputs,
+                     const Sequence& sequence, int head, int first_query) const {
     const Problem& s = p.problem;
     if (!outputs.lse && !p.in.sinks) {
 #pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) factor[r] = whole_row(r).normalizer() * (kHasDropout ? s.dropout_scale : 1);
+      for (int r = 0; r < kLaneRows; ++r)
+        factor[r] = whole_row(r).normalizer() * (kHasDropout ? s.dropout_scale : 1);
       return;
     }
     const float sink = load_sink(p, head);
@@ -96,8 +94,7 @@ class WarpSoftmax {
       pivots |= row_[r].pivot(scale_) != 0;
     }
     rescale(factor);
-    // ALiBi's scores climb with every tile, so there hope would always be dashed.
-    settled_ = !kHasAlibi && !__any_sync(kAllLanes, huge);
+    settled_ = !__any_sync(kAllLanes, huge);
     if (__any_sync(kAllLanes, pivots)) {
       Scores::each([&](int r, int c) { scores.at(r, c) -= row_[r].pivot(scale_); });
     }

@@ -1,7 +1,7 @@
 // The backward pass on Hopper. As in flash/backward.cu, a block owns keys and computes transposed scores.
 //
-// dQ needs both groups' dS. Were it taken in the same step, the groups would wait for each other, and then leave
-// the tensor cores idle at the same moments. So where shared memory allows, it is deferred by one step.
+// dQ needs both groups' dS. Were it taken in the same step, the groups would wait for each other, and then
+// leave the tensor cores idle at the same moments. So where shared memory allows, it is deferred by one step.
 #include "hopper/backward_producer.cuh"
 
 namespace ad {
@@ -35,7 +35,6 @@ class Consumer {
   }
 
  private:
-  static constexpr int kNoTile = -1;
   using Scores = GroupAccumulator<kGroupQueries>;
   using QueryGradient = GroupAccumulator<kSumColumns>;
 
@@ -49,17 +48,19 @@ class Consumer {
   DEVICE void zero_padding(const Item& item) const {
     const Sequence& sequence = item.sequence;
     const Span valid = {sequence.keys.begin - item.first_key, sequence.keys.end - item.first_key};
-    if (valid.begin <= 0 && (valid.end >= kBlockKeys || sequence.k_first + sequence.keys.end == p_.problem.k_rows)) return;
+    if (valid.begin <= 0 &&
+        (valid.end >= kBlockKeys || sequence.k_first + sequence.keys.end == p_.problem.k_rows))
+      return;
     shared_.k[shared_.key_ring.stage()].zero_rows_outside<kConsumerThreads>(valid);
     shared_.v[shared_.key_ring.stage()].zero_rows_outside<kConsumerThreads>(valid);
     sync_named(kAllConsumers, kConsumerThreads);
   }
 
-  DEVICE TileNote await_queries(const Item& item) const {
+  DEVICE StepNote await_queries() const {
     shared_.query_ring.wait_full();
-    const TileNote note = shared_.note().read();
-    if (note.is(TileNote::kPadded)) {
-      const Span valid = {0, item.sequence.q_len - note.first};
+    const StepNote note = shared_.note();
+    if (note.tile.is(TileNote::kPadded)) {
+      const Span valid = {0, note.rows};
       shared_.q[shared_.query_ring.stage()].zero_rows_outside<kConsumerThreads>(valid);
       shared_.d_out[shared_.query_ring.stage()].zero_rows_outside<kConsumerThreads>(valid);
       sync_named(kAllConsumers, kConsumerThreads);
@@ -68,11 +69,12 @@ class Consumer {
   }
 
   DEVICE void walk_queries(const Item& item) {
-    TileNote previous = {kNoTile, 0};
+    const int first_key = item.first_key + warp_key();
+    StepNote previous = {};
     do {
-      const TileNote note = await_queries(item);
+      const StepNote note = await_queries();
       Fragments<16, kGroupQueries> weights, d_weights;
-      differentiate(weights, d_weights, item, note);
+      differentiate(weights, d_weights, item.sequence, first_key, note.tile);
       const int old_buffer = buffer_;
       if constexpr (kSumsQueries || kSharers > 1) share_weights(weights, d_weights);
 
@@ -81,31 +83,34 @@ class Consumer {
       start_key_gradients(weights, d_weights);
       if constexpr (kSumsQueries) {
         finish_products<2>(d_q);
-        send_query_gradient(d_q, item, kDefers ? previous : note);
+        send_query_gradient(d_q, kDefers ? previous : note);
       }
       finish_products<0>(d_k_, d_v_);
       shared_.query_ring.release();
       previous = note;
-    } while (!previous.is(TileNote::kLast));
+    } while (!previous.tile.is(TileNote::kLast));
 
     if constexpr (kDefers) {
       QueryGradient d_q;
       await_weights();
       start_query_gradient(d_q, buffer_);
       finish_products<0>(d_q);
-      send_query_gradient(d_q, item, previous);
+      send_query_gradient(d_q, previous);
     }
   }
 
   DEVICE void differentiate(Fragments<16, kGroupQueries>& weights, Fragments<16, kGroupQueries>& d_weights,
-                            const Item& item, TileNote note) const {
-    const int keys = shared_.key_ring.stage(), queries = shared_.query_ring.stage(), first = share() * kGroupQueries;
+                            const Sequence& sequence, int first_key, TileNote note) const {
+    const int keys = shared_.key_ring.stage(), queries = shared_.query_ring.stage(),
+              first = share() * kGroupQueries;
     Scores scores, d_scores;
-    start_product<round_up(kHeadDim, 16)>(scores, by_outer(shared_.k[keys], group_key()), by_outer(shared_.q[queries], first));
-    start_product<round_up(kValueDim, 16)>(d_scores, by_outer(shared_.v[keys], group_key()), by_outer(shared_.d_out[queries], first));
+    start_product<round_up(kHeadDim, 16)>(scores, by_outer(shared_.k[keys], group_key()),
+                                          by_outer(shared_.q[queries], first));
+    start_product<round_up(kValueDim, 16)>(d_scores, by_outer(shared_.v[keys], group_key()),
+                                           by_outer(shared_.d_out[queries], first));
 
-    const HeadScores head(p_, item.sequence.batch, note.number());
-    const ScoreTile<Scores, true> tile(p_, item.sequence, head, note.first + first, item.first_key + warp_key());
+    const HeadScores head(p_, sequence.batch, note.number());
+    const ScoreTile<Scores, true> tile(p_, sequence, head, note.first + first, first_key);
     ScoreGradient<Scores, true> gradient(p_.problem, tile, {shared_at<RowTerms>(shared_.row_terms()), first});
     finish_products<1>(scores);
     gradient.recompute(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge));
@@ -113,7 +118,7 @@ class Consumer {
     pin(scores);
     shared_.query_ring.wait_full();
     finish_products<0>(d_scores);
-    gradient.differentiate(scores, d_scores, Dropout(p_, item.sequence, note.number()));
+    gradient.differentiate(scores, d_scores, Dropout(p_, sequence, note.number()));
     weights.assign(scores);
     d_weights.assign(d_scores);
   }
@@ -121,23 +126,26 @@ class Consumer {
   // Waits until every warp has shared what this one shared last.
   DEVICE void await_weights() const { wait_phase(shared_.weights_ready(), parity_); }
 
-  DEVICE void share_weights(const Fragments<16, kGroupQueries>& weights, const Fragments<16, kGroupQueries>& d_weights) {
+  DEVICE void share_weights(const Fragments<16, kGroupQueries>& weights,
+                            const Fragments<16, kGroupQueries>& d_weights) {
     // A warp that has shared step n is done with step n - 1, and so with the buffer that is next.
     if constexpr (kDefers) await_weights();
     buffer_ = buffer_ + 1 == kWeightBuffers ? 0 : buffer_ + 1;
     store_fragments(shared_.d_scores[buffer_], d_weights, warp_key(), share() * kGroupQueries);
-    if constexpr (kSharers > 1) store_fragments(shared_.weights[buffer_], weights, warp_key(), share() * kGroupQueries);
+    if constexpr (kSharers > 1)
+      store_fragments(shared_.weights[buffer_], weights, warp_key(), share() * kGroupQueries);
     publish_shared();
     if constexpr (kDefers) {
-      __syncwarp();
-      if (lane_index() == 0) arrive(shared_.weights_ready());
+      if (!ALL_ARRIVE) __syncwarp();
+      if (ALL_ARRIVE || lane_index() == 0) arrive(shared_.weights_ready());
       parity_ ^= 1;
     } else {
       sync_named(kAllConsumers, kConsumerThreads);
     }
   }
 
-  DEVICE void start_key_gradients(Fragments<16, kGroupQueries>& weights, Fragments<16, kGroupQueries>& d_weights) {
+  DEVICE void start_key_gradients(Fragments<16, kGroupQueries>& weights,
+                                  Fragments<16, kGroupQueries>& d_weights) {
     const auto q = by_depth(shared_.q[shared_.query_ring.stage()], share() * d_k_.kColumns);
     const auto d_out = by_depth(shared_.d_out[shared_.query_ring.stage()], share() * d_v_.kColumns);
     if constexpr (kSharers == 1) {
@@ -156,16 +164,15 @@ class Consumer {
 
   // The atomic adds return nothing, so they drain while the next products run. Staging them for the TMA is
   // slower: shared memory's bandwidth is this kernel's scarcest resource.
-  DEVICE void send_query_gradient(const QueryGradient& d_q, const Item& item, TileNote note) const {
+  DEVICE void send_query_gradient(const QueryGradient& d_q, const StepNote& note) const {
     const int row = sum_row() + warp_in_group() * 16;
     // A vote, so that the compiler sees a uniform branch.
-    if (__any_sync(kAllLanes, note.first == kNoTile || note.first + row >= item.sequence.q_len)) return;
-    const i64 tile = g_.first_tile(p_, item.sequence, note.number()) + u32(note.first) / kBlockQueries;
-    g_.query_sums[tile].add(d_q, row, sum_column());
+    if (__any_sync(kAllLanes, row < note.rows)) g_.query_sums[note.sums].add(d_q, row, sum_column());
   }
 
   template <class Sum>
-  DEVICE void store(const Sum& sum, float factor, const Item& item, void* data, const Strides& strides, int width) const {
+  DEVICE void store(const Sum& sum, float factor, const Item& item, void* data, const Strides& strides,
+                    int width) const {
     const Sequence& sequence = item.sequence;
     const int first = item.first_key + warp_key(), column = share() * Sum::kColumns;
     auto rows = rows_of<Element>(data, strides, sequence.batch, item.head, sequence.k_first + first);
@@ -183,7 +190,8 @@ class Consumer {
   GroupAccumulator<kSharers == 1 ? round_up(kValueDim, 16) : kValueDepth / kSharers> d_v_;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_backward(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    hopper_backward(const __grid_constant__ Arguments args) {
   const Shared shared;
   run_roles(
       shared, [&] { Producer(args, shared).run(); }, [&](int group) { Consumer(args, shared, group).run(); });

@@ -7,7 +7,8 @@
 
 namespace ad {
 
-// With wide heads, dK and dV of 64 keys fill the registers of both consumer groups, which then share those keys.
+// With wide heads, dK and dV of 64 keys fill the registers of both consumer groups, which then share those
+// keys.
 constexpr int kSharers = SHARERS;
 constexpr int kBlockKeys = kGroups * kGroupRows / kSharers;
 constexpr int kStages = STAGES, kKeyStages = KEY_STAGES;
@@ -36,6 +37,13 @@ struct Item {
   State state;
 };
 
+// Reads of shared memory queue behind the atomic adds, so a step gets all that it needs in one.
+struct alignas(16) StepNote {
+  TileNote tile;  // Its number is the query head.
+  int rows;       // That lie inside the sequence.
+  u32 sums;       // The tile's place in row_terms and query_sums.
+};
+
 struct Shared {
   using KeyTile = PanelTile<kBlockKeys, kHeadDim>;
   using ValueTile = PanelTile<kBlockKeys, kValueDim>;
@@ -55,14 +63,17 @@ struct Shared {
   Ring<kStages> query_ring{barriers + u32(sizeof(Ring<kKeyStages>::Barriers))};
 
   static constexpr int kReadyAt = sizeof(Ring<kKeyStages>::Barriers) + sizeof(Ring<kStages>::Barriers);
-  static constexpr int kNotesAt = kReadyAt + sizeof(u64);
-  static constexpr int kItemsAt = kNotesAt + kStages * sizeof(TileNote);
+  static constexpr int kNotesAt = kReadyAt + sizeof(StepNote);
+  static constexpr int kItemsAt = kNotesAt + kStages * sizeof(StepNote);
   static_assert(SHARED_BYTES >= kKeyStages * (KeyTile::kBytes + ValueTile::kBytes) +
                                     kStages * (QueryTile::kBytes + OutputTile::kBytes + sizeof(RowTerms)) +
-                                    kWeightBuffers * kSharers * WeightTile::kBytes + kItemsAt + Item::kSlots * sizeof(Item));
+                                    kWeightBuffers * kSharers * WeightTile::kBytes + kItemsAt +
+                                    Item::kSlots * sizeof(Item));
 
-  // A tile's note travels with its queries. Its number is their head.
-  DEVICE TileNote& note() const { return shared_at<TileNote>(barriers + kNotesAt + query_ring.stage() * sizeof(TileNote)); }
+  // A tile's note travels with its queries.
+  DEVICE StepNote& note() const {
+    return shared_at<StepNote>(barriers + kNotesAt + query_ring.stage() * sizeof(StepNote));
+  }
   DEVICE u32 weights_ready() const { return barriers + kReadyAt; }
   DEVICE u32 row_terms() const { return terms + query_ring.stage() * sizeof(RowTerms); }
   DEVICE Item& item(int slot) const { return shared_at<Item>(barriers + kItemsAt + slot * sizeof(Item)); }
@@ -70,17 +81,19 @@ struct Shared {
   DEVICE void init() const {
     key_ring.init();
     query_ring.init();
-    init_barrier(weights_ready(), kConsumerThreads / kWarpSize);
+    init_barrier(weights_ready(), ALL_ARRIVE ? kConsumerThreads : kConsumerThreads / kWarpSize);
   }
 };
 
 class Producer {
  public:
-  DEVICE Producer(const Arguments& args, const Shared& shared) : args_(args), p_(args.backward.params), shared_(shared) {}
+  DEVICE Producer(const Arguments& args, const Shared& shared)
+      : args_(args), p_(args.backward.params), shared_(shared) {}
 
   DEVICE void run() {
     const Schedule& schedule = args_.backward.schedule;
-    for (Tickets tickets(args_.counter); tickets.current() < schedule.tiles * schedule.streams; tickets.advance()) {
+    for (Tickets tickets(args_.counter); tickets.current() < schedule.tiles * schedule.streams;
+         tickets.advance()) {
       const Walk::KeyWork work(p_, schedule, tickets.current());
       if (work.rows() > 0) send_item(work);
     }
@@ -104,8 +117,10 @@ class Producer {
     shared_.key_ring.wait_empty();
     if (is_elected()) {
       shared_.item(slot_) = {sequence, work.head, work.first, seen ? Item::kBusy : Item::kUnseen};
-      const u32 barrier = shared_.key_ring.fill(seen ? Shared::KeyTile::kBytes + Shared::ValueTile::kBytes : 0);
-      const int stage = shared_.key_ring.stage(), row = sequence.k_first + work.first, head = walk.kv_head(p_.problem);
+      const u32 barrier =
+          shared_.key_ring.fill(seen ? Shared::KeyTile::kBytes + Shared::ValueTile::kBytes : 0);
+      const int stage = shared_.key_ring.stage(), row = sequence.k_first + work.first,
+                head = walk.kv_head(p_.problem);
       if (seen) {
         shared_.k[stage].load(args_.k, row, head, map_batch(p_, sequence), barrier);
         shared_.v[stage].load(args_.v, row, head, map_batch(p_, sequence), barrier);
@@ -123,19 +138,24 @@ class Producer {
     const Walk::Step next = walk.after(step);
     const int first = step.tile * kBlockQueries, end = first + kBlockQueries;
     const u32 flags =
-        TileNote::when(!walk.has(next), TileNote::kLast) | TileNote::when(walk.is_mixed(step), TileNote::kMixed) |
+        TileNote::when(!walk.has(next), TileNote::kLast) |
+        TileNote::when(walk.is_mixed(step), TileNote::kMixed) |
         TileNote::when(!sequence.sees_all({first, end}, work.span()), TileNote::kAtEdge) |
-        TileNote::when(end > sequence.q_len && sequence.q_first + sequence.q_len < p_.problem.q_rows, TileNote::kPadded);
+        TileNote::when(end > sequence.q_len && sequence.q_first + sequence.q_len < p_.problem.q_rows,
+                       TileNote::kPadded);
 
     shared_.query_ring.wait_empty();
     if (is_elected()) {
       const Gradients& g = args_.backward.gradients;
-      const int stage = shared_.query_ring.stage(), row = sequence.q_first + first, batch = map_batch(p_, sequence);
-      shared_.note() = {first, flags | step.head << TileNote::kFlagBits};
-      const u32 barrier = shared_.query_ring.fill(Shared::QueryTile::kBytes + Shared::OutputTile::kBytes + sizeof(RowTerms));
+      const int stage = shared_.query_ring.stage(), row = sequence.q_first + first,
+                batch = map_batch(p_, sequence);
+      const u32 tile = g.first_tile(p_, sequence, step.head) + step.tile;
+      shared_.note() = {{first, flags | step.head << TileNote::kFlagBits}, sequence.q_len - first, tile};
+      const u32 barrier =
+          shared_.query_ring.fill(Shared::QueryTile::kBytes + Shared::OutputTile::kBytes + sizeof(RowTerms));
       shared_.q[stage].load(args_.q, row, step.head, batch, barrier);
       shared_.d_out[stage].load(args_.d_out, row, step.head, batch, barrier);
-      copy_bytes(shared_.row_terms(), g.row_terms + g.first_tile(p_, sequence, step.head) + step.tile, sizeof(RowTerms), barrier);
+      copy_bytes(shared_.row_terms(), g.row_terms + tile, sizeof(RowTerms), barrier);
     }
     shared_.query_ring.advance();
     return next;

@@ -1,15 +1,16 @@
 // The forward pass on Hopper, after the design of FlashAttention-3 (Shah et al., 2024).
 //
 // Each consumer group owns 64 queries. It starts a tile's scores together with the tile before's product with
-// the values, and takes its softmax while another group has the tensor cores. Tiles come as one stream, so this
-// overlap carries on from one tile of queries to the next.
+// the values, and takes its softmax while another group has the tensor cores. Tiles come as one stream, so
+// this overlap carries on from one tile of queries to the next.
 #include "flash/score_tile.cuh"
 #include "flash/warp_softmax.cuh"
 #include "hopper/forward_producer.cuh"
 
 namespace ad {
 
-constexpr bool kTakesTurns = TAKES_TURNS;
+// ALiBi's scores climb with every tile, so hope would always be dashed; dropout needs the registers.
+constexpr bool kIsHopeful = !kHasAlibi && !kHasDropout;
 constexpr bool kFetchesBias = kGroups == 2 && kValueDepth <= 128;  // Where there are registers for it.
 
 class Consumer {
@@ -62,17 +63,44 @@ class Consumer {
     if (note.is(TileNote::kLast)) shared_.q_ring.release();
     tile.prepare(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge));
 
+    if (kHasPrevious && fresh) finish_softmax(previous);
+
+    // The product with the values still owns output_ and weights_, so changes to them wait.
+    bool rescales = false;
+    const auto note_factors = [&](const float (&factor)[Softmax::kLaneRows]) {
+      rescales = true;
+#pragma unroll
+      for (int r = 0; r < Softmax::kLaneRows; ++r) factors_[r] = fresh ? factors_[r] : factor[r];
+    };
+    Fragments<16, kBlockKeys> weights;
+    if constexpr (kIsHopeful) {
+      softmax_.weigh_hopefully(scores, weights, note_factors);
+    } else {
+      softmax_.weigh(scores, note_factors);
+      tile.drop(Dropout(p_, item.sequence, item.head), scores);
+      // These two keep the compiler and the assembler from hoisting the wait below over the exponentials.
+      pin(scores);
+      if constexpr (kHasPrevious) shared_.v_ring.wait_full();
+    }
+
     if constexpr (kHasPrevious) {
-      if (fresh) finish_softmax(previous);
       finish_products<0>(output_);
       shared_.v_ring.release();
-      if (fresh) store_output(previous);
+      if (fresh) {
+        store_output(previous);
+      } else if (rescales) {
+        output_.scale_rows(factors_);
+      }
     }
-    const Dropout dropout(p_, item.sequence, item.head);
-    softmax_.weigh_hopefully(scores, output_, fresh || !kHasPrevious, [&](Scores& weights) {
-      tile.drop(dropout, weights);
-      weights_.assign(weights);
-    });
+    if constexpr (kIsHopeful) {
+      // The assembler would merge a plain copy's registers, and then run all products one at a time.
+      const u32 zero = note.first >> 31;
+#pragma unroll
+      for (int i = 0; i < kBlockKeys / 4; ++i)
+        weights_.block[0][i / 4][i % 4] = weights.block[0][i / 4][i % 4] + zero;
+    } else {
+      weights_.assign(scores);
+    }
   }
 
   DEVICE TileNote next_note() const {
@@ -80,14 +108,14 @@ class Consumer {
     return shared_.note();
   }
 
-  DEVICE void await_turn() const {
-    if constexpr (kTakesTurns) sync_named(kTurn + group_, 2 * kGroupThreads);
-  }
+  DEVICE void await_turn() const { sync_named(kTurn + group_, 2 * kGroupThreads); }
   DEVICE void pass_turn() const {
-    if constexpr (kTakesTurns) arrive_named(kTurn + (group_ + 1 == kGroups ? 0 : group_ + 1), 2 * kGroupThreads);
+    arrive_named(kTurn + (group_ + 1 == kGroups ? 0 : group_ + 1), 2 * kGroupThreads);
   }
 
-  DEVICE int first_query(const Item& item) const { return item.first_query + group_ * kGroupRows + warp_in_group() * 16; }
+  DEVICE int first_query(const Item& item) const {
+    return item.first_query + group_ * kGroupRows + warp_in_group() * 16;
+  }
 
   DEVICE void start_scores(Scores& scores) const {
     start_product<kDepth>(scores, by_outer(shared_.q[shared_.q_ring.stage()], group_ * kGroupRows),
@@ -99,18 +127,20 @@ class Consumer {
     if (note.is(TileNote::kPadded)) {
       // Every group writes the same zeros, which spares them waiting for each other.
       const Span keys = shared_.item(note.number()).keys;
-      shared_.v[shared_.v_ring.stage()].zero_rows_outside<kGroupThreads>({keys.begin - note.first, keys.end - note.first});
+      shared_.v[shared_.v_ring.stage()].zero_rows_outside<kGroupThreads>(
+          {keys.begin - note.first, keys.end - note.first});
       sync_named(kOwnGroup + group_, kGroupThreads);
     }
   }
 
   DEVICE void start_output(TileNote note) {
-    start_product<kBlockKeys>(output_, weights_, by_depth(shared_.v[shared_.v_ring.stage()]), !note.is(TileNote::kFirst));
+    start_product<kBlockKeys>(output_, weights_, by_depth(shared_.v[shared_.v_ring.stage()]),
+                              !note.is(TileNote::kFirst));
   }
 
   DEVICE void finish_softmax(TileNote note) {
     const Item& item = shared_.item(note.number());
-    softmax_.finish(normalizers_, p_, args_.outputs, item.sequence, item.head, first_query(item));
+    softmax_.finish(factors_, p_, args_.outputs, item.sequence, item.head, first_query(item));
     softmax_.reset();
   }
 
@@ -118,13 +148,14 @@ class Consumer {
     const Item& item = shared_.item(note.number());
     const Sequence& sequence = item.sequence;
     const int first = first_query(item);
-    const auto rows = rows_of<Element>(args_.outputs.out, args_.outputs.strides, sequence.batch, item.head, sequence.q_first + first);
+    const auto rows = rows_of<Element>(args_.outputs.out, args_.outputs.strides, sequence.batch, item.head,
+                                       sequence.q_first + first);
     if constexpr (kStagesOutput) {
-      output_.scale_rows(normalizers_);
+      output_.scale_rows(factors_);
       const int warp = group_ * (kGroupThreads / kWarpSize) + warp_in_group();
       store_rows(output_, shared_.staging[warp].base, rows, sequence.q_len - first, kValueDim);
     } else {
-      store_scaled_rows(output_, normalizers_, rows, sequence.q_len - first, kValueDim);
+      store_scaled_rows(output_, factors_, rows, sequence.q_len - first, kValueDim);
     }
   }
 
@@ -133,12 +164,13 @@ class Consumer {
   Shared shared_;
   const int group_;
   Softmax softmax_;
-  float normalizers_[Softmax::kLaneRows];
+  float factors_[Softmax::kLaneRows] = {};  // For output_: its correction, or at the end its normalisation.
   Fragments<16, kBlockKeys> weights_;
   GroupAccumulator<kValueDepth> output_;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    hopper_forward(const __grid_constant__ Arguments args) {
   if (threadIdx.x == kWarpSize) {
     prefetch_map(args.q);
     prefetch_map(args.k);

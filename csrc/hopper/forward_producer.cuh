@@ -50,15 +50,19 @@ struct Shared {
   u32 barriers = staging[kStagingTiles].base;
   Ring<kQueryStages> q_ring{barriers};
   Ring<kStages> k_ring{barriers + u32(sizeof(Ring<kQueryStages>::Barriers))};
-  Ring<kStages> v_ring{barriers + u32(sizeof(Ring<kQueryStages>::Barriers) + sizeof(Ring<kStages>::Barriers))};
+  Ring<kStages> v_ring{barriers +
+                       u32(sizeof(Ring<kQueryStages>::Barriers) + sizeof(Ring<kStages>::Barriers))};
 
   static constexpr int kNotesAt = sizeof(Ring<kQueryStages>::Barriers) + 2 * sizeof(Ring<kStages>::Barriers);
   static constexpr int kItemsAt = kNotesAt + kStages * sizeof(TileNote);
-  static_assert(SHARED_BYTES >= kQueryStages * QueryTile::kBytes + kStages * (KeyTile::kBytes + ValueTile::kBytes) +
+  static_assert(SHARED_BYTES >= kQueryStages * QueryTile::kBytes +
+                                    kStages * (KeyTile::kBytes + ValueTile::kBytes) +
                                     kStagingTiles * Staging::kBytes + kItemsAt + Item::kSlots * sizeof(Item));
 
   // A tile's note travels with its keys.
-  DEVICE TileNote& note() const { return shared_at<TileNote>(barriers + kNotesAt + k_ring.stage() * sizeof(TileNote)); }
+  DEVICE TileNote& note() const {
+    return shared_at<TileNote>(barriers + kNotesAt + k_ring.stage() * sizeof(TileNote));
+  }
   DEVICE Item& item(int slot) const { return shared_at<Item>(barriers + kItemsAt + slot * sizeof(Item)); }
 
   DEVICE void init() const {
@@ -97,9 +101,11 @@ class Producer {
     const Sequence& sequence = work.sequence;
     const int batch = map_batch(p, sequence), kv_head = u32(work.head) / p.problem.group;
     const Span seen = sequence.keys_of(work.span());
-    const TileWalk walk = TileWalk::over_keys(args_.map, sequence.batch, work.head, work.slot, seen.tiles<kBlockKeys>());
+    const TileWalk walk =
+        TileWalk::over_keys(args_.map, sequence.batch, work.head, work.slot, seen.tiles<kBlockKeys>());
     int tile = walk.first();
-    // Queries that see nothing get one tile all the same, wholly hidden, and so take the usual way to their zeros.
+    // Queries that see nothing get one tile all the same, wholly hidden, and so take the usual way to their
+    // zeros.
     const bool blind = !walk.has(tile);
     const Span usable = blind ? Span{0, 0} : sequence.keys;
     const Span queries = {work.first, work.first + lesser(work.rows(), kBlockQueries)};
@@ -108,14 +114,16 @@ class Producer {
     if (is_elected()) {
       shared_.item(slot_) = {sequence, work.head, work.first, usable};
       const u32 barrier = shared_.q_ring.fill(Shared::QueryTile::kBytes);
-      shared_.q[shared_.q_ring.stage()].load(args_.q, sequence.q_first + work.first, work.head, batch, barrier);
+      shared_.q[shared_.q_ring.stage()].load(args_.q, sequence.q_first + work.first, work.head, batch,
+                                             barrier);
     }
     shared_.q_ring.advance();
 
     for (u32 flags = TileNote::kFirst; !(flags & TileNote::kLast); flags &= ~TileNote::kFirst) {
       const int first = blind ? 0 : tile * kBlockKeys, end = first + kBlockKeys;
       // Past the tensor's end the TMA gives zeros by itself.
-      const bool padded = first < usable.begin || (end > usable.end && sequence.k_first + usable.end < p.problem.k_rows);
+      const bool padded =
+          first < usable.begin || (end > usable.end && sequence.k_first + usable.end < p.problem.k_rows);
       flags = (flags & TileNote::kFirst) | TileNote::when(blind || walk.is_mixed(tile), TileNote::kMixed) |
               TileNote::when(!sequence.sees_all(queries, {first, end}), TileNote::kAtEdge) |
               TileNote::when(padded, TileNote::kPadded);

@@ -8,7 +8,8 @@
 namespace ad {
 
 constexpr int kGroupThreads = 128, kGroupRows = 64;
-constexpr int kPanelColumns = 64, kPanelPitch = kPanelColumns * sizeof(Element), kPanelChunks = kPanelPitch / kChunkBytes;
+constexpr int kPanelColumns = 64, kPanelPitch = kPanelColumns * sizeof(Element),
+              kPanelChunks = kPanelPitch / kChunkBytes;
 
 // Panels of 64 columns, one after another, each with the 128-byte swizzle. `base` is a multiple of 1024.
 template <int kRowCount, int kColumns>
@@ -45,7 +46,8 @@ struct PanelTile {
       if (valid.contains(row)) continue;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        shared_at<Chunk>(base + panel * kPanelBytes + row * kPanelPitch + threadIdx.x % kPanelChunks * kChunkBytes) = Chunk{};
+        shared_at<Chunk>(base + panel * kPanelBytes + row * kPanelPitch +
+                         threadIdx.x % kPanelChunks * kChunkBytes) = Chunk{};
       }
     }
     publish_shared();
@@ -101,8 +103,8 @@ DEVICE void pin(GroupAccumulator<kColumns>& sum) {
 
 // Starts sum = a * b, or sum += a * b, as one group for wait_products().
 template <int kDepth, int kColumns, bool kLeftByDepth, class Tile, class Right>
-DEVICE void start_product(GroupAccumulator<kColumns>& sum, const PanelOperand<kLeftByDepth, Tile>& a, const Right& b,
-                          bool add = false) {
+DEVICE void start_product(GroupAccumulator<kColumns>& sum, const PanelOperand<kLeftByDepth, Tile>& a,
+                          const Right& b, bool add = false) {
   begin_products();
 #pragma unroll
   for (int k = 0; k < kDepth / 16; ++k) {
@@ -112,7 +114,8 @@ DEVICE void start_product(GroupAccumulator<kColumns>& sum, const PanelOperand<kL
 }
 
 template <int kDepth, int kColumns, class Right>
-DEVICE void start_product(GroupAccumulator<kColumns>& sum, Fragments<16, kDepth>& a, const Right& b, bool add) {
+DEVICE void start_product(GroupAccumulator<kColumns>& sum, Fragments<16, kDepth>& a, const Right& b,
+                          bool add) {
 #pragma unroll
   for (int i = 0; i < kDepth / 4; ++i) pin(a.block[0][i / 4][i % 4]);
   begin_products();
@@ -163,7 +166,8 @@ DEVICE void store_scaled_rows(const GroupAccumulator<kColumns>& sum, const float
         data.word[i] = pack<Element>(sum.at(r, c) * factor[r], sum.at(r, c + 1) * factor[r]);
       }
       transpose_quad(data.word);
-      if (row < rows && (first + own_chunk) * kChunkElements < lesser(columns, kColumns)) target[first] = data;
+      if (row < rows && (first + own_chunk) * kChunkElements < lesser(columns, kColumns))
+        target[first] = data;
     }
   }
 }

@@ -4,6 +4,9 @@
 
 #include "hopper/panels.cuh"
 
+#ifndef ALL_ARRIVE
+#define ALL_ARRIVE 1
+#endif
 namespace ad {
 
 constexpr int kGroups = THREADS / kGroupThreads - 1, kConsumerThreads = kGroups * kGroupThreads;
@@ -29,35 +32,39 @@ class Ring {
 #pragma unroll
     for (int i = 0; i < kStages; ++i) {
       init_barrier(barriers_ + i * sizeof(u64), 1);
-      init_barrier(barriers_ + (kStages + i) * sizeof(u64), kConsumerThreads / kWarpSize);
+      init_barrier(barriers_ + (kStages + i) * sizeof(u64),
+                   ALL_ARRIVE ? kConsumerThreads : kConsumerThreads / kWarpSize);
     }
   }
 
-  DEVICE int stage() const { return count_ % kStages; }
-  DEVICE void advance() { count_ = count_ + 1 == 2 * kStages ? 0 : count_ + 1; }
+  DEVICE int stage() const { return stage_; }
+  DEVICE void advance() {
+    const bool wraps = stage_ == kStages - 1;
+    stage_ = wraps ? 0 : stage_ + 1;
+    parity_ ^= wraps;
+  }
 
   // The producer waits for room, and then one of its lanes announces the copies to come.
-  DEVICE void wait_empty() const { wait_phase(empty(), parity() ^ 1); }
+  DEVICE void wait_empty() const { wait_phase(empty(), parity_ ^ 1); }
   DEVICE u32 fill(u32 bytes) const {
     arrive_expecting(full(), bytes);
     return full();
   }
 
-  DEVICE void wait_full() const { wait_phase(full(), parity()); }
-  // Each consumer warp calls this once it has read the buffer.
+  DEVICE void wait_full() const { wait_phase(full(), parity_); }
+  // Each consumer thread calls this once it has read the buffer.
   DEVICE void release() {
-    __syncwarp();
-    if (lane_index() == 0) arrive(empty());
+    if (!ALL_ARRIVE) __syncwarp();
+    if (ALL_ARRIVE || lane_index() == 0) arrive(empty());
     advance();
   }
 
  private:
-  DEVICE u32 parity() const { return count_ / kStages; }
   DEVICE u32 full() const { return barriers_ + stage() * sizeof(u64); }
   DEVICE u32 empty() const { return full() + kStages * sizeof(u64); }
 
   const u32 barriers_;
-  u32 count_ = 0;
+  u32 stage_ = 0, parity_ = 0;
 };
 
 // Numbers the items of work that this block takes. Unequal items are drawn from a counter, which starts at 0.
@@ -95,8 +102,6 @@ struct alignas(8) TileNote {
   int first;  // Its first key or query.
   u32 bits;   // The flags, and above them a number that the kernel chooses.
 
-  // The shuffles tell the compiler that branches on it are uniform, which keeps descriptors in uniform registers.
-  DEVICE TileNote read() const { return {__shfl_sync(kAllLanes, first, 0), __shfl_sync(kAllLanes, bits, 0)}; }
   DEVICE bool is(Flag flag) const { return bits & flag; }
   DEVICE int number() const { return bits >> kFlagBits; }
   static DEVICE u32 when(bool condition, Flag flag) { return condition ? flag : 0; }
@@ -124,6 +129,8 @@ DEVICE void run_roles(const Shared& shared, Produce produce, Consume consume) {
 DEVICE int warp_in_group() { return threadIdx.x % kGroupThreads / kWarpSize; }
 
 // The batch coordinate of a sequence in a tensor map.
-DEVICE int map_batch(const Params& p, const Sequence& sequence) { return p.in.cu_seqlens_q ? 0 : sequence.batch; }
+DEVICE int map_batch(const Params& p, const Sequence& sequence) {
+  return p.in.cu_seqlens_q ? 0 : sequence.batch;
+}
 
 }  // namespace ad

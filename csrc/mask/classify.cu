@@ -13,13 +13,14 @@ struct Arguments {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) mask_classify(const Arguments args) {
-  const u32 key_tiles = ceil_div(args.keys, args.tile_keys), query_tiles = ceil_div(args.queries, args.tile_queries);
+  const u32 key_tiles = ceil_div(args.keys, args.tile_keys),
+            query_tiles = ceil_div(args.queries, args.tile_queries);
   const int first_key = blockIdx.x % key_tiles * args.tile_keys;
   const int first_query = blockIdx.x / key_tiles % query_tiles * args.tile_queries;
   const u32 plane = blockIdx.x / key_tiles / query_tiles;
   const ScoreStrides& s = args.strides;
-  const u8* tile =
-      args.mask + plane / args.heads * s.batch + plane % args.heads * s.head + first_query * s.query + first_key * s.key;
+  const u8* tile = args.mask + plane / args.heads * s.batch + plane % args.heads * s.head +
+                   first_query * s.query + first_key * s.key;
   const u32 rows = lesser(args.tile_queries, args.queries - first_query);
   const u32 columns = lesser(args.tile_keys, args.keys - first_key);
 
@@ -42,7 +43,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) mask_classify(const Argume
     }
   }
   const bool some_visible = __syncthreads_or(any != 0), some_hidden = __syncthreads_or(all != kFourTrue);
-  if (threadIdx.x == 0) args.kinds[blockIdx.x] = !some_visible ? kEmptyTile : some_hidden ? kMixedTile : kFullTile;
+  if (threadIdx.x == 0)
+    args.kinds[blockIdx.x] = !some_visible ? kEmptyTile : some_hidden ? kMixedTile : kFullTile;
 }
 
 }  // namespace ad

@@ -65,7 +65,7 @@ struct Fragments {
     for (int m = 0; m < kRows / 16; ++m) {
 #pragma unroll
       for (int n = 0; n < kColumns / 8; ++n) {
-        const float(&x)[4] = source.block[m][n];
+        const float (&x)[4] = source.block[m][n];
         block[m][n / 2][n % 2 * 2] = pack<Element>(x[0], x[1]);
         block[m][n / 2][n % 2 * 2 + 1] = pack<Element>(x[2], x[3]);
       }

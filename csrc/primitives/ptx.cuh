@@ -16,12 +16,15 @@ DEVICE T& shared_at(u32 address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// A predicated load of 1, 2 or 4 bytes. Written as a branch, each load would compute its address anew inside it.
+// A predicated load of 1, 2 or 4 bytes. Written as a branch, each load would compute its address anew inside
+// it.
 template <int kBytes>
 DEVICE u32 load_or_zero(const void* source, bool valid) {
   u32 bits = 0;
-#define AD_LOAD(TYPE) \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global." TYPE " %0, [%1]; }" : "+r"(bits) : "l"(source), "r"(int(valid)))
+#define AD_LOAD(TYPE)                                                                    \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global." TYPE " %0, [%1]; }" \
+               : "+r"(bits)                                                              \
+               : "l"(source), "r"(int(valid)))
   if constexpr (kBytes == 1) AD_LOAD("u8");
   if constexpr (kBytes == 2) AD_LOAD("u16");
   if constexpr (kBytes == 4) AD_LOAD("u32");

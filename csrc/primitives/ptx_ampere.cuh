@@ -5,16 +5,17 @@
 
 namespace ad {
 
-// Copies 16 bytes to shared memory, or zeros them without touching `source`. With kReadOnce they are the first to
-// leave the L2 cache, so that a long stream of them evicts nothing else.
+// Copies 16 bytes to shared memory, or zeros them without touching `source`. With kReadOnce they are the
+// first to leave the L2 cache, so that a long stream of them evicts nothing else.
 template <bool kReadOnce = false>
 DEVICE void copy_async(u32 destination, const void* source, bool valid = true) {
   if constexpr (kReadOnce) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(destination),
-                 "l"(source), "r"(valid ? 16 : 0), "l"(policy)
-                 : "memory");
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(destination),
+        "l"(source), "r"(valid ? 16 : 0), "l"(policy)
+        : "memory");
   } else {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                  "r"(valid ? 16 : 0)
@@ -23,7 +24,8 @@ DEVICE void copy_async(u32 destination, const void* source, bool valid = true) {
 }
 
 DEVICE void copy_word_async(u32 destination, const void* source, bool valid) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source), "r"(valid ? 4 : 0)
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source),
+               "r"(valid ? 4 : 0)
                : "memory");
 }
 
@@ -54,8 +56,8 @@ DEVICE void load_matrices(u32 (&r)[4], u32 address) {
 // The inverse of load_matrices<false>.
 DEVICE void store_matrices(u32 row_address, const u32 (&r)[4]) {
 #if TARGET_ARCH >= 90
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(r[0]),
-               "r"(r[1]), "r"(r[2]), "r"(r[3])
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+               "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
                : "memory");
 #endif
 }
@@ -63,10 +65,10 @@ DEVICE void store_matrices(u32 row_address, const u32 (&r)[4]) {
 // d (16x8) += a (16x16) * b (16x8).
 template <class T>
 DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define AD_MMA(TYPE)                                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                          \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                \
+#define AD_MMA(TYPE)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kSame<T, Half>) {
     AD_MMA("f16");
@@ -107,8 +109,8 @@ DEVICE void reduce_add(float* address, float x) {
 // Needs sm_90.
 DEVICE void reduce_add(float* address, const float (&x)[4]) {
 #if TARGET_ARCH >= 90
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x[0]), "f"(x[1]), "f"(x[2]),
-               "f"(x[3])
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x[0]), "f"(x[1]),
+               "f"(x[2]), "f"(x[3])
                : "memory");
 #endif
 }

@@ -18,8 +18,9 @@ DEVICE void wait_products() {
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
-// The instruction names each register of the sum, and asm takes literal text only. AD_SUMS_n(NAMES) spells the
-// names for n columns and AD_SUMS_n(OPERANDS) their operands. AD_WGMMA takes the numbers of those that follow.
+// The instruction names each register of the sum, and asm takes literal text only. AD_SUMS_n(NAMES) spells
+// the names for n columns and AD_SUMS_n(OPERANDS) their operands. AD_WGMMA takes the numbers of those that
+// follow.
 // clang-format off
 #define AD_NAMES(n, a, b, c, d, e, f, g, h) "%" #a ",%" #b ",%" #c ",%" #d ",%" #e ",%" #f ",%" #g ",%" #h
 #define AD_AND_NAMES ","

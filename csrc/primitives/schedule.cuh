@@ -40,9 +40,10 @@ struct Work {
     const Problem& s = p.problem;
     const bool queries = kAxis == Along::kQueries;
     const void* boundaries = queries ? p.in.cu_seqlens_q : p.in.cu_seqlens_k;
-    const int index = boundaries ? sequence_of_tile<kSize>(boundaries, queries ? s.cu_seqlens_q : s.cu_seqlens_k,
-                                                           s.batch, queries ? s.q_rows : s.k_rows, slot)
-                                 : u32(stream) / schedule.heads;
+    const int index = boundaries
+                          ? sequence_of_tile<kSize>(boundaries, queries ? s.cu_seqlens_q : s.cu_seqlens_k,
+                                                    s.batch, queries ? s.q_rows : s.k_rows, slot)
+                          : u32(stream) / schedule.heads;
     sequence = Sequence(p, index);
     const int first_token = queries ? sequence.q_first : sequence.k_first;
     first = (slot - (boundaries ? Sequence::first_packed_tile<kSize>(first_token, index) : 0)) * kSize;

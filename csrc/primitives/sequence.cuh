@@ -41,8 +41,8 @@ struct Sequence {
   int q_first;  // The row of q that holds query 0.
   int q_len;
   int k_first;
-  int k_len;  // Padding included.
-  Span keys;  // Those that are not padding.
+  int k_len;      // Padding included.
+  Span keys;      // Those that are not padding.
   int low, high;  // Query i's window holds key j if low <= j - i <= high.
   int offset;     // Query i has position i + offset + offset_excess.
   float offset_excess;
@@ -70,7 +70,8 @@ struct Sequence {
     i64 position = s.has_fixed_offset ? s.fixed_offset : keys.end - q_len;
     if (p.in.q_offset) {
       constexpr i64 kLargest = 1ll << 62;
-      position = clamp(load_integer(p.in.q_offset, s.q_offset.dtype, batch * s.q_offset.inner), -kLargest, kLargest);
+      position =
+          clamp(load_integer(p.in.q_offset, s.q_offset.dtype, batch * s.q_offset.inner), -kLargest, kLargest);
     }
     low = int(clamp<i64>(position - s.left, -kFar, kFar));
     high = int(clamp<i64>(position + s.right, -kFar, kFar));
@@ -109,7 +110,8 @@ DEVICE int sequence_of_tile(const void* boundaries, const Small& layout, int bat
   int low = -1, high = batch;
   while (low < high) {
     const int middle = low + (high - low + 1) / 2;
-    if (Sequence::first_packed_tile<kSize>(boundary(boundaries, layout, middle, batch, tokens), middle) <= tile) {
+    if (Sequence::first_packed_tile<kSize>(boundary(boundaries, layout, middle, batch, tokens), middle) <=
+        tile) {
       low = middle;
     } else {
       high = middle - 1;
@@ -137,16 +139,27 @@ struct KeyPlace {
   int batch, row;
 };
 
-DEVICE KeyPlace place_of_key(const Params& p, const Sequence& sequence, int key) {
+// The page comes as the table has it, so that nothing waits for the load until checked() does.
+DEVICE KeyPlace unchecked_place(const Params& p, const Sequence& sequence, int key, bool valid = true) {
   const Problem& s = p.problem;
   if constexpr (kPaged) {
     const int slot = int(u64(u32(key)) * s.page_multiplier >> s.page_shift);
     const i64 entry = sequence.batch * s.block_table.outer + slot * s.block_table.inner;
-    const i64 page = load_integer(p.in.block_table, s.block_table.dtype, entry);
-    return {int(lesser<u64>(page, s.pages - 1)), key - slot * s.page_size};
+    // The low word of an int64 entry is enough.
+    const u32* word =
+        static_cast<const u32*>(p.in.block_table) + (s.block_table.dtype == kInt64 ? 2 * entry : entry);
+    return {int(load_or_zero<sizeof(u32)>(word, valid)), key - slot * s.page_size};
   } else {
     return {sequence.batch, sequence.k_first + key};
   }
+}
+
+DEVICE KeyPlace checked(const Problem& s, KeyPlace place) {
+  return {kPaged ? int(lesser<u32>(place.batch, s.pages - 1)) : place.batch, place.row};
+}
+
+DEVICE KeyPlace place_of_key(const Params& p, const Sequence& sequence, int key, bool valid = true) {
+  return checked(p.problem, unchecked_place(p, sequence, key, valid));
 }
 
 }  // namespace ad

@@ -79,13 +79,16 @@ struct RowSoftmax {
     const float lead = (sink - lse) * kLog2E;
     const float both = log2_of(1 + fast_exp2(-fabsf(lead)));
     const float growth = fmaxf(lead, 0) + both;
-    return {reference, log2_sum + growth, fmaf(both, kLn2, fmaxf(sink, lse)), __fdividef(fast_exp2(-growth), sum)};
+    return {reference, log2_sum + growth, fmaf(both, kLn2, fmaxf(sink, lse)),
+            __fdividef(fast_exp2(-growth), sum)};
   }
 
  private:
   // The hardware's logarithm is good to about 2^-22, far finer than half-precision inputs are.
   static DEVICE float log2_of(float x) { return sizeof(Element) == 2 ? __log2f(x) : log2f(x); }
-  DEVICE float rounding(float scale) const { return is_huge(scale) ? 0 : fmaf(reference, scale, -shift(scale)); }
+  DEVICE float rounding(float scale) const {
+    return is_huge(scale) ? 0 : fmaf(reference, scale, -shift(scale));
+  }
 };
 
 }  // namespace ad

@@ -9,7 +9,8 @@ namespace ad {
 constexpr int kChunkBytes = sizeof(Chunk);
 constexpr int kChunkElements = kChunkBytes / sizeof(Element);
 
-// Row-major, with each row's 16-byte chunks permuted so that one chunk of 8 consecutive rows covers all banks.
+// Row-major, with each row's 16-byte chunks permuted so that one chunk of 8 consecutive rows covers all
+// banks.
 template <int kRowCount, int kColumns, class T = Element>
 struct SharedTile {
   static constexpr int kRows = kRowCount;
@@ -21,10 +22,12 @@ struct SharedTile {
 
   u32 base;
 
-  // The steps are meant to be constants, and `row_step` a multiple of 8. Then few registers hold all addresses.
+  // The steps are meant to be constants, and `row_step` a multiple of 8. Then few registers hold all
+  // addresses.
   DEVICE u32 address(int row, int chunk, int row_step = 0, int chunk_step = 0) const {
     const u32 permuted = (chunk + chunk_step % kRun) ^ (u32(row) % 8 / (8 / kRun));
-    return base + (row * kPitch + permuted * kChunkBytes) + (row_step * kPitch + chunk_step / kRun * kRun * kChunkBytes);
+    return base + (row * kPitch + permuted * kChunkBytes) +
+           (row_step * kPitch + chunk_step / kRun * kRun * kChunkBytes);
   }
 
   DEVICE u32 end() const { return base + kBytes; }
@@ -53,7 +56,8 @@ DEVICE void copy_row_async(const Tile& tile, int row, int chunk, int row_step, c
 #pragma unroll
   for (int step = 0; step < Tile::kChunks; step += Tile::kRun) {
     const bool real = step + Tile::kRun <= kRealChunks || chunk + step < kRealChunks;
-    copy_async<kReadOnce>(tile.address(row, chunk, row_step, step), source + chunk * kElements + step * kElements, valid && real);
+    copy_async<kReadOnce>(tile.address(row, chunk, row_step, step),
+                          source + chunk * kElements + step * kElements, valid && real);
   }
 }
 
@@ -68,14 +72,16 @@ DEVICE void load_tile(const Tile& tile, const Rows<const Element>& rows, int fir
 
 // Writes a warp's fragments into a tile, from (first_row, first_column) on.
 template <class Tile, int kRows, int kColumns>
-DEVICE void store_fragments(const Tile& tile, const Fragments<kRows, kColumns>& source, int first_row, int first_column) {
+DEVICE void store_fragments(const Tile& tile, const Fragments<kRows, kColumns>& source, int first_row,
+                            int first_column) {
   const int lane = lane_index(), chunk = first_column / kChunkElements;
 #pragma unroll
   for (int m = 0; m < kRows / 16; ++m) {
 #pragma unroll
     for (int n = 0; n < kColumns / 16; ++n) {
       if constexpr (TARGET_ARCH >= 90) {
-        store_matrices(tile.address(first_row + lane % 16, chunk + lane / 16, m * 16, n * 2), source.block[m][n]);
+        store_matrices(tile.address(first_row + lane % 16, chunk + lane / 16, m * 16, n * 2),
+                       source.block[m][n]);
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -87,11 +93,11 @@ DEVICE void store_fragments(const Tile& tile, const Fragments<kRows, kColumns>& 
   }
 }
 
-// Writes the first `rows` rows and `columns` columns of a warp's accumulator to global memory. It goes through
-// `staging`, which is the warp's own, so that each store is 16 bytes wide.
+// Writes the first `rows` rows and `columns` columns of a warp's accumulator to global memory. It goes
+// through `staging`, which is the warp's own, so that each store is 16 bytes wide.
 template <int kRows, int kColumns>
-DEVICE void store_rows(const Accumulator<kRows, kColumns>& source, u32 staging, const Rows<Element>& destination,
-                       int rows, int columns) {
+DEVICE void store_rows(const Accumulator<kRows, kColumns>& source, u32 staging,
+                       const Rows<Element>& destination, int rows, int columns) {
   using Tile = SharedTile<kRows, kColumns>;
   const Tile tile{staging};
   store_fragments(tile, to_fragments(source), 0, 0);

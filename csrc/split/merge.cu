@@ -1,4 +1,5 @@
-// Joins the parts that a split-KV kernel left, in a fixed order. A block takes one row of one head of the output.
+// Joins the parts that a split-KV kernel left, in a fixed order. A block takes one row of one head of the
+// output.
 #include "split/work.cuh"
 
 namespace ad {

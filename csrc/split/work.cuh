@@ -10,12 +10,12 @@
 namespace ad {
 
 struct Split {
-  float* outputs;        // [item][key head][row][kValueDim], not yet normalised.
+  float* outputs;         // [item][key head][row][kValueDim], not yet normalised.
   RowSoftmax* softmaxes;  // [item][key head][row]
-  Span* items;           // Of each sequence. Null if all have `parts` parts.
-  int parts;             // For each sequence or, with `items`, the number to share among all by length.
-  int least_keys;        // With `items`, no part is made shorter.
-  int rows;              // Of a key head.
+  Span* items;            // Of each sequence. Null if all have `parts` parts.
+  int parts;              // For each sequence or, with `items`, the number to share among all by length.
+  int least_keys;         // With `items`, no part is made shorter.
+  int rows;               // Of a key head.
   int streams;
 
   DEVICE i64 slot(const Problem& s, int item, int kv_head, int row) const {
@@ -64,7 +64,9 @@ struct SplitWork {
   }
 
   DEVICE int query(const Problem& s, int row) const { return u32(first_row + row) / s.group; }
-  DEVICE int head(const Problem& s, int row) const { return kv_head * s.group + u32(first_row + row) % s.group; }
+  DEVICE int head(const Problem& s, int row) const {
+    return kv_head * s.group + u32(first_row + row) % s.group;
+  }
   DEVICE bool has_row(const Problem& s, const Split& split, int row) const {
     return first_row + row < lesser(split.rows, lesser(sequence.q_len, split.rows) * s.group);
   }
@@ -74,14 +76,16 @@ struct SplitWork {
     return index < p.problem.batch ? visible_keys(Sequence(p, index)).size() : 0;
   }
 
-  // Gives each sequence one part, or its share of split.parts rounded down. So split.parts + batch items suffice.
+  // Gives each sequence one part, or its share of split.parts rounded down. So split.parts + batch items
+  // suffice.
   DEVICE void locate(const Params& p, const Split& split, int& index, int& part) {
     const int lane = lane_index();
     const u32 first_length = length_of(p, lane);
     u64 total = first_length;
     for (int base = kWarpSize; base < p.problem.batch; base += kWarpSize) total += length_of(p, base + lane);
 #pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) total += __shfl_xor_sync(kAllLanes, total, distance);
+    for (int distance = 1; distance < kWarpSize; distance *= 2)
+      total += __shfl_xor_sync(kAllLanes, total, distance);
     // The margin is far below one part in `parts`, and keeps exact shares from rounding down.
     constexpr float kMargin = 1.0001f;
     const float share = fminf(split.parts * kMargin / fmaxf(float(total), 1), 1.0f / split.least_keys);
@@ -138,7 +142,8 @@ struct PartialRow {
   DEVICE void deliver(const SplitArguments& args, const Work& work, int row, int column) const {
     const Problem& s = args.params.problem;
     if (work.parts == 1) {
-      finish(args, work.sequence.batch, work.head(s, row), work.sequence.q_first + work.query(s, row), column);
+      finish(args, work.sequence.batch, work.head(s, row), work.sequence.q_first + work.query(s, row),
+             column);
       return;
     }
     const i64 slot = args.split.slot(s, work.item, work.kv_head, work.first_row + row);

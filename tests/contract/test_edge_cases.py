@@ -201,9 +201,21 @@ def test_scores_that_climb_from_tile_to_tile(target, dtype, climb):
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("causal", [False, True])
 def test_many_tiles_for_each_block(target, dim, causal):
-    """Persistent kernels take one item after another, and long calls get other tile shapes than short ones."""
+    """Persistent kernels take one item after another, and long calls get tile shapes of their own."""
     heads = 40 if target.device == "cuda" else 1
-    target.check(moved(qkv(1, heads, 2100, 450, dim, kv_heads=1), target.device) | {"causal": causal and "top_left"})
+    target.check(
+        moved(qkv(1, heads, 2100, 450, dim, kv_heads=1), target.device) | {"causal": causal and "top_left"}
+    )
+
+
+def test_short_chunk_of_a_long_sequence(target):
+    target.check(qkv(1, 2, 37, 2500, kv_heads=1) | {"causal": True})
+
+
+def test_ragged_decoding_over_many_rows(target):
+    """One long row among more short ones than a warp has lanes."""
+    lengths = torch.cat([torch.arange(40), torch.tensor([1500])])
+    target.check(qkv(41, 2, 1, 1500, kv_heads=1, grad=False) | {"kv_lens": lengths, "return_lse": True})
 
 
 def test_autocast(target):

@@ -8,7 +8,7 @@ import torch
 import attn_dispatch
 from attn_dispatch._reference import judge, run
 
-from ..support.cases import BF16, F16, qkv
+from ..support.cases import BF16, F16, paged, qkv
 from ..support.targets import TARGETS, moved
 
 pytestmark = [
@@ -120,6 +120,21 @@ def test_each_replay_draws_a_new_mask_that_backward_shares(target):
         torch.testing.assert_close(results["d_v"].mT, results["out"], rtol=4e-3, atol=1e-5)
         masks.append(results["out"] == 0)
     assert not torch.equal(*masks)
+
+
+def test_one_graph_follows_changing_lengths_and_pages(target):
+    dense = qkv(3, 8, 1, 2048, kv_heads=2, grad=False)
+    cache = paged(dense["k"], dense["v"], torch.full((3,), 2048), 16)
+    arguments = target.require(dense | cache)
+    target.attention(**arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = target.attention(**arguments)
+    for lengths in ([2048, 1, 700], [0, 2047, 17], [5, 5, 5]):
+        arguments["kv_lens"].copy_(torch.tensor(lengths))
+        arguments["block_table"].copy_(arguments["block_table"].roll(7))
+        graph.replay()
+        assert_matches({"out": out}, arguments)
 
 
 @pytest.mark.parametrize("extra", ["", "bias"])

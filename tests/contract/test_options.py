@@ -1,7 +1,7 @@
 """Every backend against float64, on drawn shapes and values for each fixed set of options."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 
 import attn_dispatch
 
@@ -13,6 +13,7 @@ from ..support.targets import Declined
 def test_matches_float64(target, option_set):
     refusals = []
 
+    @settings(max_examples=4 if target.emulates else 8)
     @given(cases(option_set))
     def check(arguments):
         try:

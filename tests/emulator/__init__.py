@@ -1,6 +1,6 @@
 """Runs our CUDA kernels on the CPU, so that a machine with no GPU tests their indexing and their options.
 
-The kernels and their host code are the real ones. Only the inline PTX is replaced, by the headers in this folder.
+The kernels and their host code are the real ones. Only the inline PTX is replaced, by the headers here.
 That says nothing about timing, or about what the hardware does where these headers misread the PTX ISA.
 """
 
@@ -19,16 +19,18 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from attn_dispatch.backends.runtime import kernels, tensor_map
 
 import attn_dispatch
 from attn_dispatch import _registry
 from attn_dispatch._device import absent_gpu
-from attn_dispatch.backends.runtime import kernels, tensor_map
 
 HERE = Path(__file__).parent
 CSRC = HERE.parent.parent / "csrc"
 BUILD = Path(tempfile.gettempdir()) / f"attn-dispatch-emulator-{os.getuid() if hasattr(os, 'getuid') else 0}"
-AVAILABLE = platform.system() == "Linux" and platform.machine() == "x86_64" and shutil.which("g++") is not None
+AVAILABLE = (
+    platform.system() == "Linux" and platform.machine() == "x86_64" and shutil.which("g++") is not None
+)
 NEEDS = "the emulator needs g++ 12 or later on x86-64 Linux"
 # Few, so that small calls take the paths of calls that fill a GPU.
 MULTIPROCESSORS = 4
@@ -49,7 +51,8 @@ def _library(variant, arch):
     if not path.exists():
         BUILD.mkdir(exist_ok=True, mode=0o700)
         partial = path.with_suffix(f".{os.getpid()}")
-        options = "-std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing -fno-gnu-unique -shared -fPIC -w"
+        options = "-std=c++17 -O1 -march=native -ffp-contract=off -fno-strict-aliasing"
+        options += " -fno-gnu-unique -shared -fPIC -w"
         command = ["g++", *options.split(), *flags, f"-I{HERE}", f"-I{CSRC}", "-xc++", "-", "-o", partial]
         result = subprocess.run(command, input=entry, text=True, capture_output=True)
         assert result.returncode == 0, result.stderr[:4000]
@@ -65,7 +68,9 @@ class EmulatedKernel:
         self._variant, self._arch = variant, device.arch
 
     def launch(self, blocks, arguments):
-        failure = _library(self._variant, self._arch).launch(blocks, arguments, ctypes.c_size_t(len(arguments)))
+        failure = _library(self._variant, self._arch).launch(
+            blocks, arguments, ctypes.c_size_t(len(arguments))
+        )
         assert failure is None, f"{self._variant.name}: {failure.decode()}"
 
 
@@ -84,7 +89,9 @@ class EmulatedBackend(attn_dispatch.Backend):
         return self._real.declines(dataclasses.replace(call, device=self._gpu), tensors)
 
     def prepare(self, call, tensors):
-        with mock.patch.object(kernels, "load", lambda _, gpu, variants: [EmulatedKernel(v, gpu) for v in variants]):
+        with mock.patch.object(
+            kernels, "load", lambda _, gpu, variants: [EmulatedKernel(v, gpu) for v in variants]
+        ):
             return self._real.prepare(dataclasses.replace(call, device=self._gpu), tensors)
 
 
@@ -101,7 +108,7 @@ def emulated_name(backend, arch):
 
 @contextlib.contextmanager
 def emulating(backend, arch):
-    """Register the emulated backend for a while. New tensors start as NaN, to expose what a kernel leaves unwritten."""
+    """Register the emulated backend for a while. New tensors start as NaN, so unwritten ones show."""
 
     def poisoned(allocate):
         def allocate_nan(*args, **kwargs):
@@ -110,7 +117,13 @@ def emulating(backend, arch):
 
         return allocate_nan
 
-    allocators = [(torch, "empty"), (torch, "empty_like"), (torch, "empty_strided"), (torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided")]
+    allocators = [
+        (torch, "empty"),
+        (torch, "empty_like"),
+        (torch, "empty_strided"),
+        (torch.Tensor, "new_empty"),
+        (torch.Tensor, "new_empty_strided"),
+    ]
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [changed() for changed in _registry.on_change])
         stack.enter_context(mock.patch.dict(_registry._loaders()))

@@ -1,7 +1,7 @@
 // Runs a CUDA kernel on the CPU, one block at a time, with a fiber for each thread.
 //
-// A fiber runs until it must wait for others, so a missing barrier usually gives a wrong result. Shared memory
-// starts as NaN, and asynchronous copies land as late as the program allows.
+// A fiber runs until it must wait for others, so a missing barrier usually gives a wrong result. Shared
+// memory starts as NaN, and asynchronous copies land as late as the program allows.
 #pragma once
 
 #include <math.h>
@@ -179,7 +179,9 @@ static To bit_cast(const From& from) {
 }  // namespace machine
 
 // CUDA's built-in functions.
-static int __syncthreads_or(int vote) { return machine::meet(machine::block_barriers[0], machine::alive, !!vote) > 0; }
+static int __syncthreads_or(int vote) {
+  return machine::meet(machine::block_barriers[0], machine::alive, !!vote) > 0;
+}
 static void __syncthreads() { __syncthreads_or(0); }
 static void __syncwarp() { machine::meet(machine::warp_barriers[threadIdx.x / 32], 32); }
 static void __threadfence() {}

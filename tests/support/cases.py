@@ -137,7 +137,10 @@ def cases(draw, option_set):
     batch, kv_heads = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from([2, 1, 3]))
     heads = kv_heads * (draw(st.sampled_from([2, 3, 4])) if "gqa" in options else 1)
     if "decode" in options:
-        q_len, kv_len = draw(st.sampled_from([1, 4, 1, 9, 16])), draw(st.sampled_from([700, 1, 33, 256, 1100]))
+        q_len, kv_len = (
+            draw(st.sampled_from([1, 4, 1, 9, 16])),
+            draw(st.sampled_from([700, 1, 33, 256, 1100])),
+        )
     else:
         q_len = draw(LENGTHS)
         kv_len = draw(st.one_of(st.just(q_len), LENGTHS))

@@ -6,7 +6,8 @@
 namespace ad {
 
 template <bool kReadOnce = false>
-__attribute__((noinline)) void copy_async(u32 destination, const void* source, bool valid = true, u32 bytes = 16) {
+__attribute__((noinline)) void copy_async(u32 destination, const void* source, bool valid = true,
+                                          u32 bytes = 16) {
   machine::Thread& thread = machine::self();
   machine::require(thread.copies < 256, "too many copies in flight");
   machine::require(!valid || uintptr_t(source) % bytes == 0, "misaligned cp.async");
@@ -16,7 +17,9 @@ __attribute__((noinline)) void copy_async(u32 destination, const void* source, b
   memset(machine::shared_bytes(destination, bytes, bytes), 0xff, bytes);
 }
 
-inline void copy_word_async(u32 destination, const void* source, bool valid) { copy_async(destination, source, valid, 4); }
+inline void copy_word_async(u32 destination, const void* source, bool valid) {
+  copy_async(destination, source, valid, 4);
+}
 
 inline void commit_copies() { ++machine::self().committed; }
 
@@ -40,7 +43,9 @@ __attribute__((noinline)) void load_matrices(u32 (&r)[4], u32 address) {
   const machine::Exchange& rows = machine::exchange(machine::shared_bytes(address, 16, 16), 16);
   const int g = lane_index() / 4, t = lane_index() % 4;
   for (int i = 0; i < 4; ++i) {
-    const auto at = [&](int row, int column) { return u32(reinterpret_cast<const u16*>(rows[8 * i + row])[column]); };
+    const auto at = [&](int row, int column) {
+      return u32(reinterpret_cast<const u16*>(rows[8 * i + row])[column]);
+    };
     r[i] = kTranspose ? at(2 * t, g) | at(2 * t + 1, g) << 16 : at(g, 2 * t) | at(g, 2 * t + 1) << 16;
   }
 }
@@ -48,7 +53,8 @@ __attribute__((noinline)) void load_matrices(u32 (&r)[4], u32 address) {
 __attribute__((noinline)) inline void store_matrices(u32 row_address, const u32 (&r)[4]) {
   const machine::Exchange& lanes = machine::exchange(r, sizeof r);
   for (int t = 0; t < 4; ++t) {
-    shared_at<Chunk>(row_address).word[t] = reinterpret_cast<const u32*>(lanes[lane_index() % 8 * 4 + t])[lane_index() / 8];
+    shared_at<Chunk>(row_address).word[t] =
+        reinterpret_cast<const u32*>(lanes[lane_index() % 8 * 4 + t])[lane_index() / 8];
   }
 }
 
@@ -78,7 +84,9 @@ u32 pack(float low, float high) {
 
 template <class T>
 u32 fma_pair(u32 a, u32 b, u32 c) {
-  const auto half = [&](int which) { return fmaf(half_of<T>(a, which), half_of<T>(b, which), half_of<T>(c, which)); };
+  const auto half = [&](int which) {
+    return fmaf(half_of<T>(a, which), half_of<T>(b, which), half_of<T>(c, which));
+  };
   return pack<T>(half(0), half(1));
 }
 

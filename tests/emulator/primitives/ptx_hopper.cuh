@@ -12,8 +12,7 @@ struct alignas(64) TensorMap {
 };
 
 struct MBarrier {
-  u8 arrivals, pending;
-  u16 phase;
+  u32 arrivals : 15, pending : 15, phase : 1;
   int bytes;
 
   void settle() {
@@ -26,7 +25,9 @@ struct MBarrier {
 
 inline u32 swizzled(u32 address) { return address ^ (address >> 7 & 7) << 4; }
 
-inline void init_barrier(u32 barrier, int arrivals) { shared_at<MBarrier>(barrier) = {u8(arrivals), u8(arrivals), 0, 0}; }
+inline void init_barrier(u32 barrier, int arrivals) {
+  shared_at<MBarrier>(barrier) = {u32(arrivals), u32(arrivals), 0, 0};
+}
 
 inline void arrive_expecting(u32 barrier, u32 bytes) {
   MBarrier& state = shared_at<MBarrier>(barrier);
@@ -48,8 +49,8 @@ inline void complete_bytes(u32 barrier, u32 bytes) {
   shared_at<MBarrier>(barrier).settle();
 }
 
-__attribute__((noinline)) inline void copy_box(u32 destination, const TensorMap& map, int column, int row, int head,
-                                               int batch, u32 barrier) {
+__attribute__((noinline)) inline void copy_box(u32 destination, const TensorMap& map, int column, int row,
+                                               int head, int batch, u32 barrier) {
   machine::require(destination % 1024 == 0, "a swizzled box must start on 1024 bytes");
   for (int r = 0; r < map.box_rows; ++r) {
     for (int c = 0; c < 64; ++c) {

@@ -35,7 +35,8 @@ inline void read_operand(float (&values)[16], u64 descriptor, bool by_depth, int
 
 __attribute__((noinline)) inline void execute(PendingProduct& product) {
   const int row = threadIdx.x % 128 / 32 * 16 + lane_index() / 4;
-  for (int r = 0; r < 2 && product.a; ++r) read_operand(product.a_rows[r], product.a, product.left_by_depth, row + 8 * r);
+  for (int r = 0; r < 2 && product.a; ++r)
+    read_operand(product.a_rows[r], product.a, product.left_by_depth, row + 8 * r);
   for (int c = 0; c < 2 * product.blocks; ++c) {
     float column[16];
     read_operand(column, product.b, product.right_by_depth, c / 2 * 8 + lane_index() % 4 * 2 + c % 2);

@@ -1,0 +1,70 @@
+"""Finds the kernels that a call needs on a GPU that is not here."""
+
+from unittest import mock
+
+import pytest
+import torch
+from attn_dispatch.backends.runtime import kernels, nvrtc
+
+import attn_dispatch
+from attn_dispatch import _registry, _route, _settings
+from attn_dispatch._arguments import Options, Tensors
+from attn_dispatch._device import absent_gpu
+
+
+def require_nvrtc(arch):
+    try:
+        compiler = nvrtc.find_nvrtc(arch)
+    except nvrtc.CompileError as error:
+        pytest.skip(str(error))
+    if arch not in compiler.architectures:
+        pytest.skip(f"{compiler} does not know sm_{arch}")
+
+
+def flash_variants(arch, dim, value_dim=None, *, q_len=4096, group=4, features=""):
+    """Return the variants for a call with these features, or none if flash declines it."""
+    features = features.split()
+    training = "training" in features
+
+    def meta(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    kv_dtype = torch.int8 if "int8" in features else torch.bfloat16
+    scale = meta(8, 8, 4096, 1, dtype=torch.float32) if "int8" in features else None
+    extras = {
+        "mask": {"mask": meta(8, 1, q_len, 4096, dtype=torch.bool)},
+        "bias": {"bias": meta(1, 8 * group, q_len, 4096)},
+        "alibi": {"alibi_slopes": meta(8 * group)},
+        "paged": {"block_table": meta(8, 1, dtype=torch.int32), "kv_lens": meta(8, dtype=torch.int32)},
+    }
+    tensors = Tensors(
+        meta(8, 8 * group, q_len, dim),
+        meta(8, 8, 4096, dim, dtype=kv_dtype),
+        meta(8, 8, 4096, value_dim or dim, dtype=kv_dtype),
+        k_scale=scale,
+        v_scale=scale,
+        **{name: x for feature in features for name, x in extras.get(feature, {}).items()},
+    )
+    options = Options(*[None] * len(Options._fields))._replace(
+        causal="causal" in features,
+        softcap=30.0 if "softcap" in features else None,
+        dropout_p=0.1 if "dropout" in features else 0.0,
+        layout="bhsd",
+        return_lse=False,
+        backend="flash",
+        needs_grad=training,
+        needs_bias_grad=training and "bias" in features,
+    )
+    with attn_dispatch.configure(arch=f"sm_{arch}", deterministic="deterministic" in features):
+        call, tensors, selection = _route.select(tensors, options, _settings.get_config())
+    found = []
+    if selection.explain().backend:
+        with mock.patch.object(kernels, "load", lambda _, gpu, variants: found.extend(variants) or variants):
+            _registry.load("flash").prepare(call, tensors)
+    return found
+
+
+def compile_for(arch, variant):
+    """Return the machine code and the assembler's report."""
+    target = kernels.choose_target(absent_gpu(arch), variant)
+    return kernels.compile_variant(variant, target, ["--ptxas-options=-v"])

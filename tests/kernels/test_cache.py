@@ -1,0 +1,110 @@
+"""The disk cache of compiled kernels, and the choice of what to compile for."""
+
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from attn_dispatch.backends.runtime import cache, kernels, nvrtc
+from attn_dispatch.backends.runtime.mask_map import CLASSIFY
+
+import attn_dispatch
+from attn_dispatch._device import absent_gpu
+
+from .compiling import require_nvrtc
+
+BUILD = """
+import os, sys
+from pathlib import Path
+from attn_dispatch._device import absent_gpu
+from attn_dispatch.backends.runtime import kernels
+from attn_dispatch.backends.runtime.mask_map import CLASSIFY
+{before}
+kernels.build("flash", CLASSIFY, kernels.choose_target(absent_gpu(80), CLASSIFY), Path(sys.argv[1]))
+"""
+
+
+@pytest.fixture
+def sm_80():
+    require_nvrtc(80)
+    return kernels.choose_target(absent_gpu(80), CLASSIFY)
+
+
+@pytest.fixture
+def compiles():
+    with mock.patch.object(kernels, "compile_variant", wraps=kernels.compile_variant) as spy:
+        yield spy
+
+
+def builder(folder, before=""):
+    command = [sys.executable, "-c", BUILD.format(before=before), folder]
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2])
+
+
+def test_compiles_once_and_says_so(sm_80, tmp_path, compiles, caplog):
+    with attn_dispatch.configure(log="info"):
+        first, second = (kernels.build("flash", CLASSIFY, sm_80, tmp_path) for _ in range(2))
+    assert first == second
+    assert compiles.call_count == 1
+    assert caplog.records[0].name == "attn_dispatch.flash"
+    assert caplog.messages[0].startswith("compiling mask_classify for sm_80 with NVRTC")
+
+
+def test_key_holds_source_options_target_and_compiler(sm_80, tmp_path):
+    def path(variant=CLASSIFY, target=sm_80):
+        return kernels.cache_path(variant, target, tmp_path)
+
+    paths = [path(), path(CLASSIFY._replace(threads=64)), path(target=sm_80._replace(name="compute_80"))]
+    with mock.patch.object(sm_80.nvrtc, "version", (99, 0)):
+        paths.append(path())
+    with mock.patch.dict(kernels.sources(CLASSIFY.source), {"primitives/types.cuh": "// changed"}):
+        paths.append(path())
+    assert len(set(paths)) == len(paths)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:]],
+    ids=["empty", "cut short", "one bit"],
+)
+def test_damaged_file_is_replaced(sm_80, tmp_path, compiles, damage):
+    image = kernels.build("flash", CLASSIFY, sm_80, tmp_path)
+    path = kernels.cache_path(CLASSIFY, sm_80, tmp_path)
+    path.write_bytes(damage(path.read_bytes()))
+    assert kernels.build("flash", CLASSIFY, sm_80, tmp_path) == image
+    assert compiles.call_count == 2
+    assert cache.read(path) == image
+
+
+def test_folder_that_cannot_be_written(sm_80, tmp_path):
+    # Permissions would not stop root; a file in the way stops anyone.
+    (tmp_path / "home").touch()
+    with pytest.warns(RuntimeWarning, match="ATTN_DISPATCH_CACHE_DIR") as warnings:
+        images = [kernels.build("flash", CLASSIFY, sm_80, tmp_path / "home" / "cache") for _ in range(2)]
+    assert len(warnings) == 1
+    assert images[0].startswith(b"\x7fELF")
+
+
+def test_killed_and_racing_writers(sm_80, tmp_path):
+    path = kernels.cache_path(CLASSIFY, sm_80, tmp_path)
+    assert builder(tmp_path, before="os.replace = lambda *paths: os._exit(9)").wait() == 9
+    assert not path.exists()
+    racers = [builder(tmp_path) for _ in range(3)]
+    assert [racer.wait() for racer in racers] == [0, 0, 0]
+    assert cache.read(path) == kernels.compile_variant(CLASSIFY, sm_80)[0]
+
+
+def test_gpu_newer_than_the_compiler_gets_ptx(sm_80):
+    target = kernels.choose_target(absent_gpu(990), CLASSIFY)
+    assert target.name == f"compute_{max(target.nvrtc.architectures)}"
+    assert b".entry mask_classify" in kernels.compile_variant(CLASSIFY, target)[0]
+
+
+def test_arch_setting_gets_that_architectures_ptx(sm_80):
+    assert kernels.choose_target(absent_gpu(80)._replace(real_arch=90), CLASSIFY).name == "compute_80"
+
+
+def test_compile_error_carries_the_log(sm_80):
+    with pytest.raises(nvrtc.CompileError, match="undefined_name"):
+        sm_80.nvrtc.compile("a.cu", {"a.cu": "__global__ void f() { undefined_name(); }"}, "sm_80", [])

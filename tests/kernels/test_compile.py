@@ -1,0 +1,55 @@
+"""flash's kernels compile for each architecture, and fit its shared memory. No GPU is needed."""
+
+import itertools
+import re
+from importlib.resources import files
+
+import pytest
+
+from attn_dispatch._device import absent_gpu
+
+from .compiling import compile_for, flash_variants, require_nvrtc
+
+ARCHITECTURES = (80, 86, 89, 90, 120)
+# Between them these use every kernel.
+CALLS = {
+    "training": {"dim": 128, "features": "causal training"},
+    "wide": {"dim": 256, "features": "causal training softcap"},
+    "options": {"dim": 40, "features": "training deterministic mask bias alibi dropout"},
+    "decode": {"dim": 128, "q_len": 1, "features": "paged int8"},
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_compiles(arch, call):
+    require_nvrtc(arch)
+    variants = flash_variants(arch, **CALLS[call])
+    assert variants
+    for variant in variants:
+        image, report = compile_for(arch, variant)
+        assert image.startswith(b"\x7fELF")
+        assert "warning" not in report, report
+        assert "serialized" not in report, "wgmma products would run one at a time"
+        static = sum(map(int, re.findall(r"(\d+) bytes smem", report)))
+        assert static + variant.shared_bytes <= absent_gpu(arch).shared_memory
+
+
+def test_the_calls_above_use_every_kernel():
+    used = {v.source for arch in (80, 90) for call in CALLS.values() for v in flash_variants(arch, **call)}
+    for folder in ("flash", "hopper", "mask", "split", "backward"):
+        sources = files("attn_dispatch.csrc").joinpath(folder).iterdir()
+        assert {f"{folder}/{path.name}" for path in sources if path.name.endswith(".cu")} <= used
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_head_dim_fits_in_shared_memory(arch):
+    """Each kernel asserts, as it compiles, that the size which the host gives it is enough."""
+    dims = (16, 48, 64, 96, 128, 160, 192, 256, 320, 512)
+    kinds = ("", "training", "training deterministic bias", "int8", "paged")
+    for dim, value_dim, q_len, features in itertools.product(dims, dims, (1, 16, 4096), kinds):
+        variants = flash_variants(arch, dim, value_dim, q_len=q_len, features=features)
+        assert variants or max(dim, value_dim) > 256
+        for variant in variants:
+            assert variant.shared_bytes <= absent_gpu(arch).shared_memory, (variant.name, dim, value_dim)
+            assert dict(variant.defines).get("RESIDENT_BLOCKS", 1) >= 1
