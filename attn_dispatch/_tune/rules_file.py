@@ -6,33 +6,32 @@ import textwrap
 from collections.abc import Sequence
 
 from .._config import FORMAT_VERSION
-from .._device import ARCHITECTURES, Device
+from .._device import ARCHITECTURES, Device, absent_gpu
+from .._ranking import _table, table_name
 from .._rules import Range, Rule
-from .grid import FIRST_WITH_BFLOAT16
 from .regions import Region, gain
 
 _WIDTH = 110
 _MOST_QUOTED = 6
-_DEFAULT_ORDERS = {
-    "half precision": (["float16", "bfloat16"], ["flash", "cudnn", "xformers", "sdpa", "fp32"]),
-    "float32": (["float32"], ["fp32", "sdpa", "xformers"]),
-}
+_MEASURED = "measured"
 
 
 def closing_rules(device: Device) -> list[Rule]:
-    """Return the order for calls that no measured rule covers. Older GPUs keep their built-in one."""
-    if device.arch < FIRST_WITH_BFLOAT16:
-        return []
-    archs = [arch for arch in ARCHITECTURES if int(arch.removeprefix("sm_")) >= FIRST_WITH_BFLOAT16]
+    """Return the order for calls that no measured rule covers: the device's table, less what was tuned."""
+    name = table_name(device)
+    # A settings file may travel to other machines, which must keep their own tables.
+    archs = [a for a in ARCHITECTURES if table_name(absent_gpu(int(a.removeprefix("sm_")))) == name]
+    scope = {"arch": tuple(archs)} if device.arch else {"device": (device.type,)}
     return [
-        Rule.model_validate({"name": name, "when": {"arch": archs, "dtype": dtypes}, "prefer": prefer})
-        for name, (dtypes, prefer) in _DEFAULT_ORDERS.items()
+        rule if rule.when.arch else rule.model_copy(update={"when": rule.when.model_copy(update=scope)})
+        for rule in _table(name)
+        if not (rule.name or "").startswith(_MEASURED)
     ]
 
 
 def measured_rules(regions: Sequence[Region]) -> list[Rule]:
     return [
-        Rule(name=f"measured {number}", when=region.when, prefer=(region.backend,))
+        Rule(name=f"{_MEASURED} {number}", when=region.when, prefer=(region.backend,))
         for number, region in enumerate(regions, start=1)
     ]
 
@@ -70,7 +69,7 @@ def _evidence(region: Region) -> str:
 
 
 def _rule(rule: Rule) -> str:
-    lines = ["[[rules]]", f"name = {json.dumps(rule.name)}"]
+    lines = ["[[rules]]", *([f"name = {json.dumps(rule.name)}"] if rule.name else [])]
     for name, field in type(rule.when).model_fields.items():
         if text := _value(getattr(rule.when, name)):
             lines.append(f"when.{field.alias or name} = {text}")

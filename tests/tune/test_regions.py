@@ -1,5 +1,6 @@
 """The rules that follow from made-up times, as selection reads them back from the written file."""
 
+import itertools
 import random
 
 import pytest
@@ -101,6 +102,17 @@ def test_no_rule_reaches_a_point_where_its_backend_was_wrong(timed):
 
 def test_points_that_rules_cannot_tell_apart_must_agree(timed):
     assert tuned(timed(lambda p: 0.5) + timed(lambda p: 2.0))[0] == 0
+
+
+@pytest.mark.parametrize("arch", [61, 75, 86, 103])
+def test_closing_rules_repeat_the_gpus_own_order_and_change_no_other_gpus(arch):
+    written = tomllib.loads(render("heading", [], closing_rules(absent_gpu(arch))))["rules"]
+    assert written
+    gpus, dtypes = map(absent_gpu, (61, 75, 86, 103)), (torch.float16, torch.bfloat16, torch.float32)
+    for gpu, dtype, length in itertools.product(gpus, dtypes, (1, 4096)):
+        kind = Kind(gpu, dtype, 64, 64, False, frozenset())
+        usual, own = (dict(Ranking(gpu, Config(rules=r)).order(kind, length, length)) for r in ((), written))
+        assert list(own) == list(usual)
 
 
 def test_the_grid_and_the_two_benchmarks_share_no_lengths(pytestconfig):
