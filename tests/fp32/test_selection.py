@@ -12,7 +12,7 @@ from attn_dispatch.backends.runtime import kernels
 
 import attn_dispatch
 from attn_dispatch._config import read_toml
-from attn_dispatch._device import absent_gpu
+from attn_dispatch._device import absent_gpu, describe_device
 
 from ..support.cases import BF16, F16, F32
 from .compiling import meta_call
@@ -51,6 +51,18 @@ def test_the_example_settings_force_fp32():
 def test_a_compiler_that_dropped_pascal_names_the_torch_to_install(monkeypatch):
     monkeypatch.setattr(kernels, "find_nvrtc", lambda arch: SimpleNamespace(architectures=(75, 80, 90)))
     assert "whl/cu126" in BACKEND.unavailable(absent_gpu(61)._replace(ordinal=0))
+
+
+def test_a_torch_that_dropped_pascal_names_the_build_to_install(monkeypatch):
+    p40 = SimpleNamespace(name="Tesla P40", major=6, minor=1, multi_processor_count=30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: p40)
+    describe = describe_device.__wrapped__  # Past the cache, which must not remember this card.
+
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "compute_120"])
+    with pytest.raises(attn_dispatch.UnsupportedError, match=r"Tesla P40 \(sm_61\).*whl/cu126"):
+        describe(torch.device("cuda:0"), None)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_50", "sm_60", "sm_70", "sm_90"])
+    assert describe(torch.device("cuda:0"), None).arch == 61
 
 
 def test_the_example_in_the_docs_runs():
