@@ -114,8 +114,10 @@ def attention(  # type: ignore[misc]
     elif _any_autocast():
         with torch._C._DisableAutocast():
             out, lse = _run_eagerly(tensors, options)
-    else:
+    elif dropout_p or options.needs_grad or forward_ad._current_level >= 0:
         out, lse = _run_eagerly(tensors, options)
+    else:
+        out, lse, _ = run_forward(tensors, options, active_number())[1]
     return (out, lse.contiguous()) if return_lse else out
 
 

@@ -1,5 +1,7 @@
 """A route: everything decided about a call, kept so that the next call like it only has to launch."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from ._validate import validate
 # Decoding makes a route for each key length, so the cache must be bounded. Rebuilding one is cheap.
 MAX_ROUTES = 2048
 _ALIGNMENT_BITS = 15
+_gpu_count = functools.cache(torch.cuda.device_count)
 _deterministic_algorithms = torch._C._get_deterministic_algorithms
 
 _routes: dict[tuple[object, ...], "Route"] = {}
@@ -52,6 +55,8 @@ class Route:
         self._inspects = config.check_inputs or config.log == "debug"
         self._config = config
         self.call, viewed, selection = select(tensors, options, config)
+        # The GPU that must be current, where there is more than one.
+        self.gpu = tensors.q.device.index if tensors.q.is_cuda and _gpu_count() > 1 else None
         self._may_fall_back = selection.may_fall_back
         shape = (*tensors.q.shape[:-1], self.call.value_dim)
         self._out_strides = dense_strides(tensors.q, shape) if self._permutes else self.call.out_strides
@@ -138,21 +143,24 @@ def _like(grad: Tensor | None, source: Tensor | None) -> Tensor | None:
 def find_route(tensors: Tensors, options: Options, settings: int) -> Route:
     """Return the route for these arguments under the numbered settings. The key is all that a plan fixes."""
     try:
-        # A flat list built in one loop is the cheapest key that Python offers.
-        parts: list[object] = [settings, _deterministic_algorithms(), options]
+        # One flat tuple, with nothing for absent tensors, is the cheapest key to build, hash and compare.
+        key: tuple[object, ...] = (settings, _deterministic_algorithms(), options)
+        position = 0
         for t in tensors:
-            if t is None:
-                parts.append(None)
-            else:
-                parts += t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & _ALIGNMENT_BITS
-        key = tuple(parts)
+            position += 1  # noqa: SIM113 (enumerate is slower)
+            if t is not None:
+                key += position, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & _ALIGNMENT_BITS
         route = _routes.get(key)
     except (AttributeError, TypeError, RuntimeError):
         validate(tensors, options)  # It names the argument that has no shape or no hash.
         raise
     if route is None:
-        route = Route(tensors, options, _settings.config_number(settings))
-        if len(_routes) >= MAX_ROUTES:
+        with torch.cuda.device_of(tensors.q):
+            route = Route(tensors, options, _settings.config_number(settings))
+        # Dropping a route may destroy a library's plan, which a graph capture does not survive.
+        if len(_routes) >= MAX_ROUTES and not (
+            tensors.q.is_cuda and torch.cuda.is_current_stream_capturing()
+        ):
             _routes.clear()
         _routes[key] = route
     return route
@@ -160,12 +168,12 @@ def find_route(tensors: Tensors, options: Options, settings: int) -> Route:
 
 def run_forward(tensors: Tensors, options: Options, settings: int) -> tuple[Route, Results]:
     """Run a call on the first backend that works, on the tensors' own GPU."""
-    q = tensors.q
-    if q.is_cuda and q.get_device() != torch._C._cuda_getDevice():
-        with torch.cuda.device(q.device):
-            return run_forward(tensors, options, settings)
     while True:
         route = find_route(tensors, options, settings)
-        results = route.forward(tensors)
+        if route.gpu is None or route.gpu == torch._C._cuda_getDevice():
+            results = route.forward(tensors)
+        else:
+            with torch.cuda.device(route.gpu):
+                results = route.forward(tensors)
         if results is not None:
             return route, results

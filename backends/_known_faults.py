@@ -35,6 +35,13 @@ def _has(call: Call, *features: str) -> bool:
     return not call.features.isdisjoint(features)
 
 
+def _most_elements(call: Call) -> int:
+    """Bound the size of any tensor of the backward pass, which pads lengths and may repeat grouped heads."""
+    rows, _, q_rows, _ = call.out_shape
+    longest = max(q_rows, call.kv_len * (call.batch if "packed" in call.features else 1))
+    return rows * call.heads * (1 << (longest - 1).bit_length()) * max(call.head_dim, call.value_dim)
+
+
 FAULTS = (
     Fault(CUDNN, "has faults in every attention kernel", lambda call: True, (9, 10, 0), (9, 10, 2)),
     Fault(
@@ -62,6 +69,11 @@ FAULTS = (
         "is reported to miscompute masked calls of unequal lengths on Blackwell",
         lambda call: _has(call, "mask", "bias") and call.q_len != call.kv_len,
         archs=range(100, 130),
+    ),
+    Fault(
+        CUDNN,
+        "computes wrong gradients for tensors of 2**31 elements or more",
+        lambda call: call.training and _most_elements(call) >= 2**31,
     ),
     Fault(CPU_KERNEL, "reads out of bounds with grouped heads", lambda call: _has(call, "gqa"), fixed=(2, 9)),
     Fault(

@@ -3,6 +3,7 @@
 python benchmarks/first_call.py [--backend NAME] [--arch sm_80]
 
 Each figure comes from a new process, in which torch is imported and CUDA and autograd have started.
+So have torch's own fill and sum kernels, which it loads on first use, as in any model.
 """
 
 import argparse
@@ -22,6 +23,7 @@ def first_call(training, settings):
         for heads in (32, 8, 8)
     )
     d_out = torch.randn_like(q)
+    torch.zeros(1, dtype=torch.int32, device="cuda"), d_out.sum(1)
     if training:
         torch.autograd.grad(q * 2, q, d_out)
     torch.cuda.synchronize()

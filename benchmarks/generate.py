@@ -67,7 +67,7 @@ def prompts(model, rows, length):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=16, help="decoding steps in each of two rounds")
+    parser.add_argument("--steps", type=int, default=16, help="decoding steps in each round")
     parser.add_argument("--tiny", action="store_true", help="a toy model and short prompts")
     args = parser.parse_args()
     if args.steps < 1:
@@ -88,7 +88,7 @@ def main():
         inputs = prompts(model, rows, length)
         results = {contender: [] for contender in CONTENDERS}
         # Default SDPA plans for each new length and remembers it, so a second round would flatter it.
-        for contender in [*CONTENDERS, *list(CONTENDERS)[:2]]:
+        for contender in [*CONTENDERS, *list(CONTENDERS)[:2] * 3]:
             results[contender].append(timed(model, contender, inputs, args.steps))
         print(
             f"\n{rows} left-padded rows of {length} tokens" if rows > 1 else f"\none row of {length} tokens"

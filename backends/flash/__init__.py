@@ -10,7 +10,7 @@ from attn_dispatch._call import FEATURES, Call
 from attn_dispatch._device import Device
 
 from ..runtime import kernels, params
-from ..runtime.passes import ForwardPass, KernelPlan
+from ..runtime.passes import BackwardPass, ForwardPass, KernelPlan
 from . import decode, hopper
 from .backward import Backward
 from .forward import Forward
@@ -47,9 +47,11 @@ class FlashBackend(Backend):
             ]
         return params.size_refusals(call, tensors)
 
+    def passes(self, call: Call, tensors: Tensors) -> tuple[ForwardPass, BackwardPass | None]:
+        return _forward_pass(call, tensors), Backward(call, tensors) if call.training else None
+
     def prepare(self, call: Call, tensors: Tensors) -> Plan:
-        backward = Backward(call, tensors) if call.training else None
-        return KernelPlan(self.name, call, tensors, _forward_pass(call, tensors), backward)
+        return KernelPlan(self.name, call, tensors, *self.passes(call, tensors))
 
 
 def _forward_pass(call: Call, tensors: Tensors) -> ForwardPass:

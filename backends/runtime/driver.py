@@ -6,6 +6,7 @@ import functools
 import struct
 import sys
 from collections.abc import Iterator
+from ctypes import byref, c_char_p
 
 import torch
 
@@ -49,9 +50,9 @@ def _retry_with_context(ordinal: int, status: int, function: str, *arguments: ob
 
 
 def _error(function: str, status: int) -> Exception:
-    name, text = ctypes.c_char_p(), ctypes.c_char_p()
-    _library().cuGetErrorName(status, ctypes.byref(name))
-    _library().cuGetErrorString(status, ctypes.byref(text))
+    name, text = c_char_p(), c_char_p()
+    _library().cuGetErrorName(status, byref(name))
+    _library().cuGetErrorString(status, byref(text))
     message = f"{function} failed: {(name.value or b'').decode()} ({(text.value or b'').decode()})"
     return (
         torch.OutOfMemoryError(message) if name.value == b"CUDA_ERROR_OUT_OF_MEMORY" else DriverError(message)
@@ -63,8 +64,8 @@ def _primary_context(ordinal: int) -> ctypes.c_void_p:
     """Return the context that torch uses on this GPU."""
     device, context = ctypes.c_int(), ctypes.c_void_p()
     call("cuInit", 0)
-    call("cuDeviceGet", ctypes.byref(device), ordinal)
-    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    call("cuDeviceGet", byref(device), ordinal)
+    call("cuDevicePrimaryCtxRetain", byref(context), device)
     return context
 
 
@@ -73,12 +74,12 @@ def on_device(ordinal: int) -> Iterator[None]:
     """Make a GPU's context current, and allow calls that a graph capture in progress would object to."""
     mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
     call("cuCtxPushCurrent_v2", _primary_context(ordinal))
-    call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))
     try:
         yield
     finally:
-        call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-        call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        call("cuCtxPopCurrent_v2", byref(ctypes.c_void_p()))
 
 
 class Kernel:
@@ -89,20 +90,20 @@ class Kernel:
     ) -> None:
         self._ordinal, self._threads, self._shared_bytes = ordinal, threads, shared_bytes
         self._attributes = (ctypes.addressof(_EARLY_START), 1) if starts_early else (0, 0)
-        self._launch = _library().cuLaunchKernelEx
+        self._launch, self._current_stream = _library().cuLaunchKernelEx, torch._C._cuda_getCurrentRawStream
         module, self._function = ctypes.c_void_p(), ctypes.c_void_p()
         with on_device(ordinal):
-            call("cuModuleLoadData", ctypes.byref(module), image)
-            call("cuModuleGetFunction", ctypes.byref(self._function), module, name.encode())
+            call("cuModuleLoadData", byref(module), image)
+            call("cuModuleGetFunction", byref(self._function), module, name.encode())
             call("cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
 
     def launch(self, blocks: int, arguments: bytes) -> None:
         """Launch on torch's current stream. The kernel's GPU must be torch's current one."""
-        stream = torch._C._cuda_getCurrentRawStream(self._ordinal)
+        stream = self._current_stream(self._ordinal)
         config = _LAUNCH_CONFIG.pack(
             blocks, 1, 1, self._threads, 1, 1, self._shared_bytes, stream, *self._attributes
         )
-        parameters = ctypes.byref(ctypes.c_char_p(arguments))
+        parameters = byref(c_char_p(arguments))
         if status := self._launch(config, self._function, parameters, None):
             _retry_with_context(
                 self._ordinal, status, "cuLaunchKernelEx", config, self._function, parameters, None

@@ -2,8 +2,6 @@
 
 import struct
 
-import torch
-
 from attn_dispatch._arguments import Tensors
 from attn_dispatch._call import Call
 
@@ -63,13 +61,13 @@ class SplitForward:
             items = parts * call.batch
         self._blocks = items * streams
         self._sizes = (parts, least_keys, rows, streams)
-        self._device = call.torch_device
 
         # In floats: the partial outputs, their softmaxes, and each sequence's items.
         slots = items * call.kv_heads * rows if balanced or parts > 1 else 0
         self._softmaxes_at = slots * call.value_dim
         self._items_at = self._softmaxes_at + 2 * slots if balanced else None
-        self._scratch = self._softmaxes_at + 2 * slots + (2 * call.batch if balanced else 0)
+        floats = self._softmaxes_at + 2 * slots + (2 * call.batch if balanced else 0)
+        self._scratch = 4 * floats // t.q.element_size()
         # The merge also writes the zeros of tokens that belong to no sequence.
         self._merge_blocks = t.q.numel() // call.head_dim if slots or "packed" in call.features else 0
         self._without_scratch = _SPLIT.pack(0, 0, 0, *self._sizes)
@@ -77,7 +75,7 @@ class SplitForward:
     def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
         split = self._without_scratch
         if self._scratch:
-            scratch = torch.empty(self._scratch, dtype=torch.float32, device=self._device)
+            scratch = tensors.q.new_empty(self._scratch)  # In q's dtype, which saves parsing arguments.
             start = scratch.data_ptr()
             items = 0 if self._items_at is None else start + 4 * self._items_at
             split = _SPLIT.pack(start, start + 4 * self._softmaxes_at, items, *self._sizes)

@@ -32,7 +32,8 @@ struct Gradients {
   // Where a sequence's first tile lies in row_terms and query_sums.
   DEVICE i64 first_tile(const Params& p, const Sequence& sequence, int head) const {
     if (p.in.cu_seqlens_q) {
-      return head * query_tiles + Sequence::first_packed_tile<kBlockQueries>(sequence.q_first, sequence.index);
+      return head * query_tiles +
+             Sequence::first_packed_tile<kBlockQueries>(sequence.q_first, sequence.index);
     }
     return (i64(sequence.batch) * p.problem.heads + head) * query_tiles;
   }

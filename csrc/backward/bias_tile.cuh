@@ -40,7 +40,8 @@ class BiasTile {
       const Sequence sequence(args_.backward.params, batch);
       for (int head = own_.head; head < own_.head + repeats.head; ++head) {
         for (int query = own_.query; query < own_.query + repeats.query; ++query) {
-          const Span seen = sequence.keys_of({query * kBlockQueries, (query + 1) * kBlockQueries}).tiles<kBlockKeys>();
+          const Span seen =
+              sequence.keys_of({query * kBlockQueries, (query + 1) * kBlockQueries}).tiles<kBlockKeys>();
           const Span wanted = {greater(seen.begin, own_.key), lesser(seen.end, own_.key + repeats.key)};
           visit(sequence, head, query, TileWalk::over_keys(args_.backward.map, batch, head, query, wanted));
         }

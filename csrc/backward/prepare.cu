@@ -1,4 +1,5 @@
-// Before the backward pass: gathers each query's terms, and zeros ZEROED_DEPTH sums of dQ for each row of a tile.
+// Before the backward pass: gathers each query's terms, and zeros ZEROED_DEPTH sums of dQ for each row of a
+// tile.
 #include "backward/arguments.cuh"
 #include "primitives/scores.cuh"
 
@@ -44,7 +45,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) backward_prepare(const Ba
     const int row = pass * kRowsAtOnce + threadIdx.x / kRowLanes;
     float sum = row_product(out[row], d_out[row], row < work.rows());
 #pragma unroll
-    for (int distance = 1; distance < kRowLanes; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    for (int distance = 1; distance < kRowLanes; distance *= 2)
+      sum += __shfl_xor_sync(kAllLanes, sum, distance);
     if (pass == pass_of_lane) delta = sum;
   }
 

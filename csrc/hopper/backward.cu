@@ -136,8 +136,7 @@ class Consumer {
       store_fragments(shared_.weights[buffer_], weights, warp_key(), share() * kGroupQueries);
     publish_shared();
     if constexpr (kDefers) {
-      if (!ALL_ARRIVE) __syncwarp();
-      if (ALL_ARRIVE || lane_index() == 0) arrive(shared_.weights_ready());
+      arrive(shared_.weights_ready());
       parity_ ^= 1;
     } else {
       sync_named(kAllConsumers, kConsumerThreads);

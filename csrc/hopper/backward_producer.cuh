@@ -81,7 +81,7 @@ struct Shared {
   DEVICE void init() const {
     key_ring.init();
     query_ring.init();
-    init_barrier(weights_ready(), ALL_ARRIVE ? kConsumerThreads : kConsumerThreads / kWarpSize);
+    init_barrier(weights_ready(), kConsumerThreads);
   }
 };
 

@@ -4,9 +4,6 @@
 
 #include "hopper/panels.cuh"
 
-#ifndef ALL_ARRIVE
-#define ALL_ARRIVE 1
-#endif
 namespace ad {
 
 constexpr int kGroups = THREADS / kGroupThreads - 1, kConsumerThreads = kGroups * kGroupThreads;
@@ -32,8 +29,7 @@ class Ring {
 #pragma unroll
     for (int i = 0; i < kStages; ++i) {
       init_barrier(barriers_ + i * sizeof(u64), 1);
-      init_barrier(barriers_ + (kStages + i) * sizeof(u64),
-                   ALL_ARRIVE ? kConsumerThreads : kConsumerThreads / kWarpSize);
+      init_barrier(barriers_ + (kStages + i) * sizeof(u64), kConsumerThreads);
     }
   }
 
@@ -52,10 +48,10 @@ class Ring {
   }
 
   DEVICE void wait_full() const { wait_phase(full(), parity_); }
-  // Each consumer thread calls this once it has read the buffer.
+  // Each consumer thread calls this once it has read the buffer. One lane for each warp would be no faster,
+  // and compute-sanitizer could not follow it.
   DEVICE void release() {
-    if (!ALL_ARRIVE) __syncwarp();
-    if (ALL_ARRIVE || lane_index() == 0) arrive(empty());
+    arrive(empty());
     advance();
   }
 

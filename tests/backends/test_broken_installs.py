@@ -6,10 +6,10 @@ import warnings
 
 import pytest
 import torch
-from attn_dispatch.backends.cudnn import library as cudnn
-from attn_dispatch.backends.xformers import library as xformers
 
 import attn_dispatch
+from attn_dispatch.backends.cudnn import library as cudnn
+from attn_dispatch.backends.xformers import library as xformers
 
 PACKAGES = ("cudnn", "xformers", "mslk")
 NOISE = """

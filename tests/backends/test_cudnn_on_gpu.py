@@ -4,11 +4,11 @@ import gc
 
 import pytest
 import torch
-from attn_dispatch.backends.cudnn import BACKEND, cache, library
 
 import attn_dispatch
 from attn_dispatch import _route
 from attn_dispatch._reference import judge, run
+from attn_dispatch.backends.cudnn import BACKEND, cache, library
 
 from ..support.cases import F16, qkv
 from ..support.targets import moved
@@ -22,6 +22,7 @@ def plans(monkeypatch):
         pytest.skip(library.load().problem)
     monkeypatch.setattr(BACKEND, "plans", cache.PlanCache())
     _route._routes.clear()
+    gc.collect()  # An earlier test's plans must not be destroyed in the middle of this one's capture.
     yield BACKEND.plans
     _route._routes.clear()
 

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from attn_dispatch.backends.cudnn import BACKEND, cache, library
 
 import attn_dispatch
 from attn_dispatch import _route
 from attn_dispatch._device import absent_gpu
+from attn_dispatch.backends.cudnn import BACKEND, cache, library
 
 from ..support.cases import F16, boundaries, qkv
 

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+
+import attn_dispatch
 from attn_dispatch.backends import _additive
 from attn_dispatch.backends.cudnn import library
 from attn_dispatch.backends.sdpa import cpu
-
-import attn_dispatch
 
 from ..support.cases import BF16, qkv
 
@@ -46,6 +46,8 @@ ONE_QUERY = {"q_len": 1, "kv_heads": 2, "causal": True, "kv_lens": meta(2, dtype
         ((9, 19, 0), {"bias": meta(1, 4, 128, 128, dtype=torch.float32, grad=True)}, "only in q's dtype"),
         ((9, 19, 0), ONE_QUERY, ""),
         ((9, 19, 0), ONE_QUERY | {"window": (3, 0)}, "single query with grouped heads"),
+        ((9, 19, 0), {"q_len": 2**24, "grad": True}, "2**31 elements"),
+        ((9, 19, 0), {"q_len": 2**24}, ""),
     ],
 )
 def test_cudnn(monkeypatch, version, call, expected):

@@ -1,8 +1,9 @@
 import pytest
 import torch
-from attn_dispatch.backends._packing import safe_boundaries
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from attn_dispatch.backends._packing import safe_boundaries
 
 from ..support.cases import boundaries
 

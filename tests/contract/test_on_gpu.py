@@ -28,17 +28,20 @@ def assert_matches(results, arguments, d_out=None):
     assert all(verdict.ok for verdict in verdicts.values()), verdicts
 
 
+# Tests that take gigabytes are in groups, so that parallel workers don't run many at once.
 @pytest.fixture(autouse=True)
 def _release_memory():
     yield
     torch.cuda.empty_cache()
 
 
+@pytest.mark.xdist_group("large batches")
 @pytest.mark.parametrize("shape", [(65536, 1, 4, 64), (1, 65600, 4, 64), (65600, 1, 20, 64)], ids=str)
 def test_axis_past_a_grid_limit(target, shape):
     target.check({name: cuda_randn(*shape) for name in "qkv"})
 
 
+@pytest.mark.xdist_group("large buffers")
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_offsets_past_32_bits_in_the_inputs(target, axis):
     shape = (2, 2, 130, 64)

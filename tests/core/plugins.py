@@ -1,8 +1,7 @@
 """A plug-in that computes with `math`, records what it is asked, and fails where it is told to."""
 
-from attn_dispatch.backends.math import BACKEND as MATH
-
 from attn_dispatch import Backend
+from attn_dispatch.backends.math import BACKEND as MATH
 
 
 class Spy(Backend):

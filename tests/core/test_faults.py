@@ -6,10 +6,10 @@ import warnings
 
 import pytest
 import torch
-from attn_dispatch.backends.math import BACKEND as MATH
 
 import attn_dispatch
 from attn_dispatch import UnsupportedError, attention, configure, explain, register_backend, stats
+from attn_dispatch.backends.math import BACKEND as MATH
 
 from ..support.cases import F32, qkv
 from .plugins import Spy

@@ -19,11 +19,11 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from attn_dispatch.backends.runtime import kernels, tensor_map
 
 import attn_dispatch
 from attn_dispatch import _registry
 from attn_dispatch._device import absent_gpu
+from attn_dispatch.backends.runtime import kernels, tensor_map
 
 HERE = Path(__file__).parent
 CSRC = HERE.parent.parent / "csrc"

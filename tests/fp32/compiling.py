@@ -4,12 +4,12 @@ import inspect
 
 import pytest
 import torch
-from attn_dispatch.backends.fp32 import BACKEND
-from attn_dispatch.backends.runtime.nvrtc import CompileError, find_nvrtc
 
 import attn_dispatch
 from attn_dispatch._api import _gather
 from attn_dispatch._route import select
+from attn_dispatch.backends.fp32 import BACKEND
+from attn_dispatch.backends.runtime.nvrtc import CompileError, find_nvrtc
 
 
 def nvrtc_for(arch):

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from attn_dispatch.backends.runtime import cache, kernels
-from attn_dispatch.backends.runtime.nvrtc import Nvrtc
 
 import attn_dispatch
 from attn_dispatch._device import absent_gpu
+from attn_dispatch.backends.runtime import cache, kernels
+from attn_dispatch.backends.runtime.nvrtc import Nvrtc
 
 from ..cli.conftest import cli, fresh  # noqa: F401
 from .compiling import meta_call, nvrtc_for, variants_for

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from attn_dispatch.backends.runtime import kernels
 from attn_dispatch.backends.runtime.driver import Kernel
 from attn_dispatch.backends.runtime.nvrtc import CompileError

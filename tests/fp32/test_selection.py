@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from attn_dispatch.backends.fp32 import BACKEND
-from attn_dispatch.backends.runtime import kernels
 
 import attn_dispatch
 from attn_dispatch._config import read_toml
 from attn_dispatch._device import absent_gpu, describe_device
+from attn_dispatch.backends.fp32 import BACKEND
+from attn_dispatch.backends.runtime import kernels
 
 from ..support.cases import BF16, F16, F32
 from .compiling import meta_call

@@ -1,15 +1,13 @@
 """Finds the kernels that a call needs on a GPU that is not here."""
 
-from unittest import mock
-
 import pytest
 import torch
-from attn_dispatch.backends.runtime import kernels, nvrtc
 
 import attn_dispatch
 from attn_dispatch import _registry, _route, _settings
 from attn_dispatch._arguments import Options, Tensors
 from attn_dispatch._device import absent_gpu
+from attn_dispatch.backends.runtime import kernels, nvrtc
 
 
 def require_nvrtc(arch):
@@ -57,11 +55,8 @@ def flash_variants(arch, dim, value_dim=None, *, q_len=4096, group=4, features="
     )
     with attn_dispatch.configure(arch=f"sm_{arch}", deterministic="deterministic" in features):
         call, tensors, selection = _route.select(tensors, options, _settings.get_config())
-    found = []
-    if selection.explain().backend:
-        with mock.patch.object(kernels, "load", lambda _, gpu, variants: found.extend(variants) or variants):
-            _registry.load("flash").prepare(call, tensors)
-    return found
+    passes = _registry.load("flash").passes(call, tensors) if selection.explain().backend else ()
+    return [variant for one in passes if one for variant in one.variants.values()]
 
 
 def compile_for(arch, variant):

@@ -6,11 +6,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from attn_dispatch.backends.runtime import cache, kernels, nvrtc
-from attn_dispatch.backends.runtime.mask_map import CLASSIFY
 
 import attn_dispatch
 from attn_dispatch._device import absent_gpu
+from attn_dispatch.backends.runtime import cache, kernels, nvrtc
+from attn_dispatch.backends.runtime.mask_map import CLASSIFY
 
 from .compiling import require_nvrtc
 
