@@ -8,6 +8,7 @@ So have torch's own fill and sum kernels, which it loads on first use, as in any
 
 import argparse
 import multiprocessing
+import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -47,6 +48,7 @@ def main():
     print("causal, float16, q (1, 32, 2048, 128) on 8 key heads")
     for name, training in (("forward", False), ("forward+backward", True)):
         with tempfile.TemporaryDirectory() as folder:
+            os.environ["CUDA_CACHE_PATH"] = folder  # The driver and NVRTC keep a cache of their own.
             for cache in ("empty", "filled"):
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     job = process.submit(first_call, training, settings | {"cache_dir": folder})
