@@ -15,11 +15,11 @@ from ._device import describe_device
 from ._errors import UnsupportedError
 from ._layout import dense_strides, from_canonical, to_canonical, with_strides
 from ._select import Selection, forced_backend
-from ._validate import validate
+from ._validate import reject, validate
 
 # Decoding makes a route for each key length, so the cache must be bounded. Rebuilding one is cheap.
 MAX_ROUTES = 2048
-_ALIGNMENT_BITS = 15
+_LOW_BITS = 15  # Of an address: they give its alignment.
 _gpu_count = functools.cache(torch.cuda.device_count)
 _deterministic_algorithms = torch._C._get_deterministic_algorithms
 
@@ -48,6 +48,7 @@ class Route:
     """Takes the caller's tensors to the chosen backend's plan, and its results back to their layout."""
 
     def __init__(self, tensors: Tensors, options: Options, config: Config) -> None:
+        _require_storage(tensors)
         self._options = options
         self._packed = tensors.cu_seqlens_q is not None
         self._permutes = self._packed or options.layout != "bhsd"
@@ -136,6 +137,13 @@ class Route:
 INFERENCE_ONLY = "attention() with block_table, k_scale or v_scale is for inference only and has no gradient"
 
 
+def _require_storage(tensors: Tensors) -> None:
+    """Kernels read tensors by address. A subclass that wraps others has none, and would count as absent."""
+    for name, tensor in zip(Tensors._fields, tensors, strict=True):
+        if isinstance(tensor, Tensor) and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+            reject(name, type(tensor).__name__, "a plain tensor, as q, k and v are")
+
+
 def _like(grad: Tensor | None, source: Tensor | None) -> Tensor | None:
     return None if grad is None or source is None else grad.to(source.dtype)
 
@@ -149,7 +157,7 @@ def find_route(tensors: Tensors, options: Options, settings: int) -> Route:
         for t in tensors:
             position += 1  # noqa: SIM113 (enumerate is slower)
             if t is not None:
-                key += position, t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & _ALIGNMENT_BITS
+                key += position, type(t), t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & _LOW_BITS
         route = _routes.get(key)
     except (AttributeError, TypeError, RuntimeError):
         validate(tensors, options)  # It names the argument that has no shape or no hash.

@@ -93,3 +93,12 @@ def test_forward_mode_is_an_error_not_a_zero_tangent():
         torch.func.jvp(lambda q: attention(q, k, v), (q,), (q,))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward"):
         attention(forward_ad.make_dual(q, q), k, v)
+
+
+def test_subclass_without_storage_is_not_mistaken_for_a_plain_tensor():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    q, sinks = torch.randn(1, 2, 4, 8), torch.randn(2)
+    attention(q, q, q, sinks=sinks)
+    with pytest.raises(InputError, match=r"sinks: expected a plain tensor.*TwoTensor"):
+        attention(q, q, q, sinks=TwoTensor(sinks, sinks))
