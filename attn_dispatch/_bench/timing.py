@@ -116,9 +116,3 @@ def race(timers: Mapping[str, Timer], budget: float = DEFAULT_BUDGET) -> dict[st
                 count = min(max(int(budget / _ROUNDS / timer.estimate), 1), _MOST_SAMPLES_A_ROUND)
                 pending[name].append(timer.start(count))
     return {name: statistics.median(s for wait in waits for s in wait()) for name, waits in pending.items()}
-
-
-def time_call(steps: Sequence[Step], device: torch.device, budget: float = DEFAULT_BUDGET) -> float:
-    """Return the median seconds of one call."""
-    with timing_stream(device):
-        return race({"": Timer(steps, device)}, budget)[""]

@@ -27,9 +27,9 @@ from .._device import Device, describe_device
 from .._errors import ConfigError, UnsupportedError
 from .._route import select
 from .._settings import configure, get_config
-from ._options import add_shape, given_shape
+from ._call_flags import add_call, described_call
+from ._options import given_shape
 from ._output import print_json, print_table, progress_bar
-from .explain import _call
 
 _META = torch.device("meta")
 # Kernels depend on sizes only through their tiles: one for each few queries, then a small and a large one.
@@ -53,12 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--arch", metavar="sm_XY", required=True, help="the GPU to compile for, such as sm_61")
     add("--backend", metavar="NAME", help="build for this backend (default: for the one that each call gets)")
     add("--ptx", type=Path, metavar="FOLDER", help="build PTX instead of machine code, and copy it here")
-    add = add_shape(parser).add_argument
-    add("--alibi", action="store_true")
-    add("--lse", action="store_true", help="return the LSE")
-    add("--packed", action="store_true", help="pack the batch's rows as sequences")
-    add("--page-size", type=int, metavar="N", help="with a paged cache")
-    add("--kv-dtype", metavar="DTYPE", help="with an int8 or float8 cache")
+    add_call(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -115,7 +110,7 @@ def _wanted_variants(arguments: argparse.Namespace) -> dict[Any, str]:
     found: dict[Any, str] = {}
     chosen = set()
     for workload in _workloads(given_shape(arguments)):
-        given = defaults | _call(workload, _META, arguments) | {"backend": arguments.backend}
+        given = defaults | described_call(workload, _META, arguments) | {"backend": arguments.backend}
         call, tensors, selection = select(*_gather(*given.values()), get_config())
         explanation = selection.explain()
         backend = _registry.load(explanation.backend or selection.choose()[0].name)
