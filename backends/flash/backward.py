@@ -47,7 +47,7 @@ class Backward:
     def __init__(self, call: Call, t: Tensors) -> None:
         self._tile = tile = HopperKeyPass(call) if hopper.serves(call, t) else _KeyPass(call)
         self._deterministic = "deterministic" in call.features
-        self._depth = round_up(call.head_dim, tile.depth_multiple)
+        self._sums_in_tile = tile.queries * call.head_dim
         self._layout = BackwardLayout(call, t, tile.queries, tile.keys, tile.resident)
 
         shared = (
@@ -56,19 +56,19 @@ class Backward:
             ("DEPTH_MULTIPLE", tile.depth_multiple),
         )
         self.variants = {
-            "prepare": self._layout.preparing(shared, self._depth),
+            "prepare": self._layout.preparing(shared, call.head_dim),
             "backward": tile.variant((*shared, ("SUMS_QUERIES", not self._deterministic))),
         }
         # The kernels that own queries have a warp for every 16 of them.
         threads = 2 * tile.queries
-        width = self._depth + round_up(call.value_dim, tile.depth_multiple)
+        width = round_up(call.head_dim, tile.depth_multiple) + round_up(call.value_dim, tile.depth_multiple)
         self._walk_keys = 64 if width <= 256 else 32
         walk_bytes = ELEMENT_BYTES * (tile.queries + self._walk_keys) * width
         walk = (*shared, ("BLOCK_KEYS", self._walk_keys))
         if self._deterministic:
             self.variants["queries"] = Variant("flash/backward_queries.cu", threads, walk_bytes, walk)
         else:
-            staging = ELEMENT_BYTES * tile.queries * self._depth
+            staging = ELEMENT_BYTES * tile.queries * round_up(call.head_dim, 16)
             self.variants["finish"] = Variant(
                 "flash/backward_finish.cu", threads, staging, shared, starts_early=True
             )
@@ -91,9 +91,7 @@ class Backward:
     ) -> Gradients:
         t, tile, by_query, by_key = tensors, self._tile, self._layout.by_query, self._layout.by_key
         lse, d_q = results[1], empty_dense(t.q)
-        query_sums = (
-            None if self._deterministic else lse.new_empty((by_query.blocks, tile.queries * self._depth))
-        )
+        query_sums = None if self._deterministic else lse.new_empty((by_query.blocks, self._sums_in_tile))
         buffers = self._layout.allocate(t, results, d_out, d_lse, d_q, query_sums)
         common = params + buffers.packed
 

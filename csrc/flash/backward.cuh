@@ -14,15 +14,17 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kDepth = round_up(kHeadDim, DEPTH_MULTIPLE), kValueDepth = round_up(kValueDim, DEPTH_MULTIPLE);
 
 // A tile of dQ is summed in float32 in the order in which lanes hold it, so that each warp's atomic adds are
-// contiguous: by blocks of 16 rows and 8 columns, row-major.
+// contiguous: by blocks of 16 rows and 8 columns, row-major. Padding of the head dim is left out.
 struct QuerySums {
   static constexpr int kBlockFloats = 16 * 8;
   static constexpr bool kVectorAtomics = TARGET_ARCH >= 90;
 
-  float value[kBlockQueries * kDepth];
+  static_assert(kHeadDim % 8 == 0);
+
+  float value[kBlockQueries * kHeadDim];
 
   static DEVICE int block_offset(int row, int column) {
-    return (row / 16 * (kDepth / 8) + column / 8) * kBlockFloats;
+    return (row / 16 * (kHeadDim / 8) + column / 8) * kBlockFloats;
   }
   static DEVICE int lane_offset(int element) {
     return kVectorAtomics ? lane_index() * 4 + element : element * kWarpSize + lane_index();
@@ -35,6 +37,7 @@ struct QuerySums {
     for (int m = 0; m < Part::kRows / 16; ++m) {
 #pragma unroll
       for (int n = 0; n < Part::kColumns / 8; ++n) {
+        if (kHeadDim < kDepth && first_column + n * 8 >= kHeadDim) continue;
         float* block = start + block_offset(m * 16, n * 8);
         if constexpr (kVectorAtomics) {
           reduce_add(block + lane_offset(0), part.block[m][n]);

@@ -3,7 +3,8 @@
 
 namespace ad {
 
-using Staging = SharedTile<16, kDepth>;
+constexpr int kColumns = round_up(kHeadDim, 16);
+using Staging = SharedTile<16, kColumns>;
 static_assert(kWarps * 16 == kBlockQueries && SHARED_BYTES >= kWarps * Staging::kBytes);
 
 extern "C" __global__ void __launch_bounds__(kThreads) flash_backward_finish(const BackwardArguments args) {
@@ -16,9 +17,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) flash_backward_finish(con
   if (warp_first >= work.rows()) return;
 
   const QuerySums& sums = g.query_sums[work.stream * g.query_tiles + work.slot];
-  Accumulator<16, kDepth> d_q;
+  Accumulator<16, kColumns> d_q;
+  d_q.clear();
 #pragma unroll
-  for (int n = 0; n < kDepth / 8; ++n) {
+  for (int n = 0; n < kHeadDim / 8; ++n) {
     const float* block = sums.value + QuerySums::block_offset(warp_first, n * 8);
     Vector<float, 4> four;
     if constexpr (QuerySums::kVectorAtomics) {
