@@ -15,6 +15,7 @@ from ._explanation import Explanation
 from ._ops import call_op
 from ._route import run_forward, select
 from ._settings import active_number, get_config
+from ._shortcut import try_shortcut
 from ._validate import FLOAT_DTYPES, validate
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -93,6 +94,18 @@ def attention(  # type: ignore[misc]
         UnsupportedError: The forced backend, or every allowed one, can't serve the call.
     """
     traced = is_compiling()
+    if (
+        not traced
+        and mask is bias is alibi_slopes is sinks is kv_starts is kv_lens is block_table is None
+        and cu_seqlens_q is cu_seqlens_k is k_scale is v_scale is None
+        and max_seqlen_q is max_seqlen_k is None
+        and return_lse is False
+        and type(dropout_p) is float
+        and not dropout_p
+    ):
+        quick = try_shortcut(q, k, v, causal, scale, window, softcap, layout, q_offset, backend, False)
+        if quick is not None:
+            return quick
     # fmt: off
     tensors, options = _gather(
         q, k, v, causal, scale, mask, bias, window, softcap, alibi_slopes, sinks, dropout_p, layout, q_offset,
@@ -114,10 +127,8 @@ def attention(  # type: ignore[misc]
     elif _any_autocast():
         with torch._C._DisableAutocast():
             out, lse = _run_eagerly(tensors, options)
-    elif dropout_p or options.needs_grad or forward_ad._current_level >= 0:
-        out, lse = _run_eagerly(tensors, options)
     else:
-        out, lse, _ = run_forward(tensors, options, active_number())[1]
+        out, lse = _run_eagerly(tensors, options)
     return (out, lse.contiguous()) if return_lse else out
 
 

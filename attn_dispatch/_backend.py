@@ -1,7 +1,7 @@
 """What a backend is: a declaration of what it supports, and a plan for each call that it accepts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -81,6 +81,25 @@ class Plan(ABC):
     ) -> Gradients:
         """Return the gradients; the bias's only if the call has the feature `bias_grad`."""
         raise UnsupportedError(f"{type(self).__name__} has no backward pass")
+
+
+# Takes q and the addresses of q, k and v, and returns the output.
+Launcher = Callable[[Tensor, tuple[int, int, int]], Tensor]
+
+
+class QuickPlan(Plan):
+    """A plan of our own kernels, which spares decoding most of the host's work. It is not for plug-ins."""
+
+    @abstractmethod
+    def resized(self, call: Call, tensors: Tensors) -> Plan | None:
+        """Return the plan for a call of the same kind with other keys, aligned to 16 bytes, or None."""
+
+    @abstractmethod
+    def launcher(self, shape: tuple[int, ...], strides: tuple[int, ...], by_token: bool) -> Launcher | None:
+        """Return `forward` for a call of only q, k and v, whose output has this form, or None.
+
+        With `by_token` the output's axes are (B, S, H, D).
+        """
 
 
 class Backend(ABC):

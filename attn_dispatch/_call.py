@@ -1,6 +1,7 @@
 """The validated description of a call, from which a backend is chosen and its plan is made."""
 
-from dataclasses import dataclass
+import operator
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import torch
@@ -135,30 +136,11 @@ def describe(t: Tensors, options: Options, device: Device, deterministic: bool, 
     if t.block_table is not None:
         kv_len *= t.block_table.shape[1]
 
-    q_offset = 0 if options.causal == "top_left" else options.q_offset
-    if q_offset is None and t.q_offset is None and t.kv_lens is None and t.cu_seqlens_q is None:
-        q_offset = kv_len - q_len
-    left, right = (
-        None if s is None or s < 0 else min(int(s), _WIDEST_WINDOW) for s in options.window or (-1, -1)
-    )
-    if options.causal:
-        right = 0
-    empty_rows = False
-    if q_offset is not None and t.cu_seqlens_q is None:
-        first, last = q_offset, q_offset + q_len - 1
-        left = None if left is None or last - left <= 0 else left
-        right = None if right is None or first + right >= kv_len - 1 else right
-        empty_rows = (right is not None and first + right < 0) or (left is not None and last - left >= kv_len)
-
+    q_offset, left, right, positional = _positions(t, options, q_len, kv_len)
     scale = head_dim**-0.5 if options.scale is None else float(options.scale)
     # Checkpointing runs a dropout call once without grad mode and once with it, and needs one mask.
     training = (options.needs_grad or options.dropout_p > 0) and not is_inference_only(t)
-    positional = left is not None or right is not None or t.alibi_slopes is not None
-    present = {
-        "causal": right == 0,
-        "window": left is not None or bool(right),
-        "offset": positional and q_offset != 0,
-        "empty_rows": empty_rows,
+    present = positional | {
         "mask": t.mask is not None,
         "bias": t.bias is not None,
         "bias_grad": training and options.needs_bias_grad,
@@ -193,7 +175,7 @@ def describe(t: Tensors, options: Options, device: Device, deterministic: bool, 
         scale=scale,
         left=left,
         right=right,
-        q_offset=None if q_offset is None else int(q_offset),
+        q_offset=q_offset,
         softcap=float(options.softcap or 0),
         dropout_p=float(options.dropout_p),
         training=training,
@@ -203,6 +185,50 @@ def describe(t: Tensors, options: Options, device: Device, deterministic: bool, 
         out_strides=dense_strides(t.q, out_shape),
         torch_device=t.q.device,
     )
+
+
+_field_values = operator.attrgetter(*(field.name for field in fields(Call)))
+
+
+def with_key_length(call: Call, t: Tensors, options: Options, kv_len: int) -> Call | None:
+    """Describe a dense call that differs from `call` in its length and q_offset, unless its kind does too."""
+    q_offset, left, right, positional = _positions(t, options, call.q_len, kv_len)
+    for name, present in positional.items():
+        if present != (name in call.features):
+            return None
+    call = Call(*_field_values(call))  # dataclasses.replace takes several times as long.
+    call.kv_len, call.q_offset, call.left, call.right = kv_len, q_offset, left, right
+    return call
+
+
+def _positions(
+    t: Tensors, options: Options, q_len: int, kv_len: int
+) -> tuple[int | None, int | None, int | None, dict[str, bool]]:
+    """Return a Call's q_offset, left and right, and the features that depend on them."""
+    q_offset = 0 if options.causal == "top_left" else options.q_offset
+    if q_offset is not None:
+        q_offset = int(q_offset)
+    elif t.q_offset is None and t.kv_lens is None and t.cu_seqlens_q is None:
+        q_offset = kv_len - q_len
+    left = right = None
+    if options.window:
+        left, right = (None if s is None or s < 0 else min(int(s), _WIDEST_WINDOW) for s in options.window)
+    if options.causal:
+        right = 0
+    empty_rows = False
+    if q_offset is not None and t.cu_seqlens_q is None:
+        first, last = q_offset, q_offset + q_len - 1
+        left = None if left is None or last - left <= 0 else left
+        right = None if right is None or first + right >= kv_len - 1 else right
+        empty_rows = (right is not None and first + right < 0) or (left is not None and last - left >= kv_len)
+    positions_matter = left is not None or right is not None or t.alibi_slopes is not None
+    features = {
+        "causal": right == 0,
+        "window": left is not None or bool(right),
+        "offset": positions_matter and q_offset != 0,
+        "empty_rows": empty_rows,
+    }
+    return q_offset, left, right, features
 
 
 def _bounded(tokens: int, longest: int | None) -> int:

@@ -1,5 +1,6 @@
 """Axis orders and strides."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -52,8 +53,7 @@ def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
 def is_aligned(tensor: Tensor, alignment: int) -> bool:
     """Tell whether every row is contiguous and starts on a multiple of `alignment` bytes."""
     *outer, inner = tensor.stride()
-    size = tensor.element_size()
-    return inner == 1 and tensor.data_ptr() % alignment == 0 and all(s * size % alignment == 0 for s in outer)
+    return inner == 1 and math.gcd(tensor.data_ptr(), math.gcd(*outer) * tensor.itemsize) % alignment == 0
 
 
 def unexpanded(tensor: Tensor) -> Tensor:

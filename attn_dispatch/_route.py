@@ -1,6 +1,7 @@
 """A route: everything decided about a call, kept so that the next call like it only has to launch."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,25 +9,41 @@ from torch import Tensor
 from . import _faults, _log, _registry, _settings, _stats
 from ._adapt import canonical, make_plan
 from ._arguments import Gradients, Options, Tensors
-from ._call import Call, describe
+from ._backend import QuickPlan
+from ._call import Call, describe, with_key_length
 from ._check_values import check_index_values
 from ._config import Config
 from ._device import describe_device
 from ._errors import UnsupportedError
-from ._layout import dense_strides, from_canonical, to_canonical, with_strides
+from ._layout import dense_strides, from_canonical, is_aligned, to_canonical, with_strides
 from ._select import Selection, forced_backend
 from ._validate import reject, validate
 
 # Decoding makes a route for each key length, so the cache must be bounded. Rebuilding one is cheap.
 MAX_ROUTES = 2048
-_LOW_BITS = 15  # Of an address: they give its alignment.
+LOW_BITS = 15  # Of an address: they give its alignment.
+# With these, other tensors' shapes or other axes follow the number of keys.
+_SIZED_BY_KEYS = frozenset({"mask", "bias", "packed", "paged", "int8", "float8"})
+_GROWING_FIELDS = 5  # At the start of a key.
+_OFFSET = Options._fields.index("q_offset")
 _gpu_count = functools.cache(torch.cuda.device_count)
 _deterministic_algorithms = torch._C._get_deterministic_algorithms
 
-_routes: dict[tuple[object, ...], "Route"] = {}
-_registry.on_change.append(_routes.clear)
-
 Results = tuple[Tensor, Tensor | None, Tensor | None]
+# Takes q, k, v and their addresses. None means that the call must go the long way.
+Shortcut = Callable[[Tensor, Tensor, Tensor, tuple[int, int, int]], Tensor | None]
+
+# By a call's whole key, and also by the part of it that stays the same while a cache grows.
+_routes: dict[tuple[object, ...], "Route"] = {}
+shortcuts: dict[tuple[object, ...], Shortcut] = {}
+
+
+def forget_routes() -> None:
+    _routes.clear()
+    shortcuts.clear()
+
+
+_registry.on_change.append(forget_routes)
 
 
 def select(tensors: Tensors, options: Options, config: Config) -> tuple[Call, Tensors, Selection]:
@@ -59,6 +76,7 @@ class Route:
         # The GPU that must be current, where there is more than one.
         self.gpu = tensors.q.device.index if tensors.q.is_cuda and _gpu_count() > 1 else None
         self._may_fall_back = selection.may_fall_back
+        self._ranking, self._interval = selection.ranking, selection.interval
         shape = (*tensors.q.shape[:-1], self.call.value_dim)
         self._out_strides = dense_strides(tensors.q, shape) if self._permutes else self.call.out_strides
         while True:
@@ -72,13 +90,41 @@ class Route:
                     raise
         self._counters = _stats.counters(self.backend)
 
+    def resized(self, t: Tensors, options: Options) -> "Route | None":
+        """Return the route for arguments that differ from this one's only in q_offset and in k's and v's
+        shapes and strides. None means that they go the long way, which also names what is wrong with them.
+        """
+        call, k, v = self.call, t.k, t.v
+        if self._refused or not _SIZED_BY_KEYS.isdisjoint(call.features) or not k.dim() == v.dim() == 4:
+            return None
+        if self._views:
+            t = canonical(t, options)
+            k, v = t.k, t.v
+        kv_len, q_offset = k.shape[2], options.q_offset
+        if not (
+            kv_len
+            and k.shape == (call.batch, call.kv_heads, kv_len, call.head_dim)
+            and v.shape == (call.batch, call.kv_heads, kv_len, call.value_dim)
+            and (q_offset is None or (type(q_offset) is int and 0 <= q_offset <= kv_len))
+            and is_aligned(k, LOW_BITS + 1)
+            and is_aligned(v, LOW_BITS + 1)
+            and self._ranking.interval(call.q_len, kv_len) == self._interval
+            and (longer := with_key_length(call, t, options, kv_len))
+            and isinstance(self._plan, QuickPlan)
+            and (plan := self._plan.resized(longer, t))
+        ):
+            return None
+        route = object.__new__(Route)
+        route.__dict__ = self.__dict__ | {"call": longer, "_plan": plan, "_options": options}
+        return route
+
     def survives(self, error: Exception) -> bool:
         """Record the backend's failure, and tell whether another backend should get the call."""
         if _faults.is_fatal(error):
             return False
         _faults.record(self.backend, self.call.kind, error, fall_back=self._may_fall_back)
         if self._may_fall_back:
-            _routes.clear()
+            forget_routes()
         return self._may_fall_back
 
     def forward(self, tensors: Tensors) -> Results | None:
@@ -101,6 +147,34 @@ class Route:
         if out.stride() != self._out_strides:
             out = with_strides(out, self._out_strides)
         return out, lse, saved
+
+    def shortcut(self, by_token: bool) -> Shortcut:
+        """Return `forward` for a call of only q, k and v. `by_token` is as in try_shortcut()."""
+        shape, strides = self.call.out_shape, self._out_strides
+        if by_token or self._permutes:
+            batch, heads, length, dim = shape
+            shape = (batch, length, heads, dim)
+            strides = (length * heads * dim, heads * dim, dim, 1) if by_token else strides
+        launch, gpu, counters = None, self.gpu, self._counters
+        if isinstance(self._plan, QuickPlan) and not self._inspects:
+            launch = self._plan.launcher(shape, strides, by_token or self._permutes)
+
+        def run(q: Tensor, k: Tensor, v: Tensor, addresses: tuple[int, int, int]) -> Tensor | None:
+            if gpu is not None and gpu != torch._C._cuda_getDevice():
+                return None
+            if launch is None:
+                results = self.forward(Tensors(q, k, v))
+                return results and (results[0].transpose(1, 2).contiguous() if by_token else results[0])
+            try:
+                out = launch(q, addresses)
+            except Exception as error:
+                if self.survives(error):
+                    return None
+                raise
+            counters.calls += 1
+            return out
+
+        return run
 
     def backward(
         self,
@@ -150,27 +224,44 @@ def _like(grad: Tensor | None, source: Tensor | None) -> Tensor | None:
 
 def find_route(tensors: Tensors, options: Options, settings: int) -> Route:
     """Return the route for these arguments under the numbered settings. The key is all that a plan fixes."""
+    q, k, v = tensors[:3]
     try:
         # One flat tuple, with nothing for absent tensors, is the cheapest key to build, hash and compare.
-        key: tuple[object, ...] = (settings, _deterministic_algorithms(), options)
+        # fmt: off
+        key: tuple[object, ...] = (
+            options, k.shape, k.stride(), v.shape, v.stride(),
+            settings, _deterministic_algorithms(), q.shape, q.stride(),
+            type(q), q.dtype, q.device, q.data_ptr() & LOW_BITS,
+            type(k), k.dtype, k.device, k.data_ptr() & LOW_BITS,
+            type(v), v.dtype, v.device, v.data_ptr() & LOW_BITS,
+        )
+        # fmt: on
         position = 0
-        for t in tensors:
+        for t in tensors[3:]:
             position += 1  # noqa: SIM113 (enumerate is slower)
             if t is not None:
-                key += position, type(t), t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & _LOW_BITS
+                key += position, type(t), t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & LOW_BITS
         route = _routes.get(key)
     except (AttributeError, TypeError, RuntimeError):
         validate(tensors, options)  # It names the argument that has no shape or no hash.
         raise
+    return route or _add_route(key, tensors, options, settings)
+
+
+def _add_route(key: tuple[object, ...], tensors: Tensors, options: Options, settings: int) -> Route:
+    """Each step of decoding comes here, so it first tries to resize the route of the step before."""
+    stem = (options[:_OFFSET], options.q_offset is None, options[_OFFSET + 1 :], key[_GROWING_FIELDS:])
+    earlier = _routes.get(stem)
+    route = earlier and earlier.resized(tensors, options)
     if route is None:
         with torch.cuda.device_of(tensors.q):
             route = Route(tensors, options, _settings.config_number(settings))
-        # Dropping a route may destroy a library's plan, which a graph capture does not survive.
-        if len(_routes) >= MAX_ROUTES and not (
-            tensors.q.is_cuda and torch.cuda.is_current_stream_capturing()
-        ):
-            _routes.clear()
-        _routes[key] = route
+    # Dropping a route may destroy a library's plan, which a graph capture does not survive.
+    if len(_routes) >= MAX_ROUTES - 1 and not (
+        tensors.q.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        forget_routes()
+    _routes[key] = _routes[stem] = route
     return route
 
 

@@ -22,8 +22,8 @@ class Selection:
         self._config = config
         self._forced = forced
         self._kind = call.kind
-        self._ranking = ranking(call.device, config)
-        self._interval = self._ranking.interval(call.q_len, call.kv_len)
+        self.ranking = ranking(call.device, config)
+        self.interval = self.ranking.interval(call.q_len, call.kv_len)
         self.may_fall_back = forced is None and config.on_error == "fallback"
 
     def choose(self) -> tuple[Candidate, list[Candidate]]:
@@ -32,7 +32,7 @@ class Selection:
         for candidate in self._candidates(running=True):
             if not candidate.reasons:
                 if self._config.log != "off":
-                    _log_decision(candidate, self._kind, self._interval, self._config)
+                    _log_decision(candidate, self._kind, self.interval, self._config)
                 self._warn_if_slow(candidate, refused)
                 return candidate, refused
             if self._forced:
@@ -52,7 +52,7 @@ class Selection:
         forced = self._forced
         if forced:
             yield Candidate(forced.name, tuple(self._ask(forced.name, running)), forced.rule)
-        for name, rule in self._ranking.order(self._kind, *self._interval):
+        for name, rule in self.ranking.order(self._kind, *self.interval):
             if not forced:
                 yield Candidate(name, tuple(self._barred(name) or self._ask(name, running)), rule)
             elif name != forced.name:

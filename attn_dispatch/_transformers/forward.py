@@ -4,9 +4,11 @@ import warnings
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from .._api import attention
 from .._errors import InputError, UnsupportedError
+from .._shortcut import try_shortcut
 from .structure import LazyMask, Structure
 
 # Sparse attention's choice of keys, continuous batching's cache, and whatever loaded models add.
@@ -46,7 +48,8 @@ def attention_forward(
             "attn_dispatch returns no attention weights; use attn_implementation='eager'", stacklevel=2
         )
 
-    sizes = (query.shape[0], query.shape[2], key.shape[2])
+    batch, _, q_len, _ = query.shape
+    sizes = (batch, q_len, key.shape[2])
     bias = position_bias
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
@@ -61,8 +64,17 @@ def attention_forward(
             s, bias = Structure(sizes), dense if bias is None else bias + dense
         else:
             s = Structure(sizes, mask=dense)
+    _, causal, window, q_offset, mask, kv_starts, kv_lens, boundaries = s[:8]
     if bias is not None:
         bias = _of_rank_4(bias)
+    elif (
+        not is_compiling()
+        and mask is kv_starts is kv_lens is boundaries is s_aux is cu_seq_lens_q is cu_seq_lens_k is None
+        and not dropout
+    ):
+        out = try_shortcut(query, key, value, causal, scaling, window, softcap, "bhsd", q_offset, None, True)
+        if out is not None:
+            return out, None
 
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         if cu_seq_lens_q is None or cu_seq_lens_k is None:

@@ -1,5 +1,6 @@
 """The forward pass for few queries."""
 
+import math
 from typing import NamedTuple
 
 from attn_dispatch._arguments import Tensors
@@ -7,7 +8,7 @@ from attn_dispatch._call import Call
 
 from ..runtime.kernels import Variant
 from ..runtime.params import round_up, variant_defines
-from ..runtime.split import MAX_QUERIES, SplitForward
+from ..runtime.split import MAX_QUERIES, SplitForward, SplitKernel, merge_variant
 from .tiles import WIDEST_HEAD, blocks_that_fit
 
 
@@ -30,6 +31,8 @@ class DecodeTile(NamedTuple):
 # This kernel computes at about a quarter of the others' rate, which bounds how many rows may come here.
 _LONG_KEYS = 2048
 _MOST_BLOCKS_OF_ROWS = 0.75  # For each multiprocessor.
+# Memory is fastest when a block reads aligned runs of this size, for which it takes up to so many heads.
+_RUN_BYTES, _MOST_HEADS = 256, 4
 
 
 def serves(call: Call) -> bool:
@@ -50,24 +53,34 @@ def _tile_rows(call: Call) -> int:
 
 def decode_tile(call: Call, element_bytes: int) -> DecodeTile:
     """Fill shared memory with loads in flight: about 128 KB on each multiprocessor reach memory's speed."""
-    shapes = ((32, 4, 3), (16, 4, 3), (16, 4, 2), (16, 2, 2))
-    tiles = [DecodeTile(_tile_rows(call), keys, warps, stages, resident=2) for keys, warps, stages in shapes]
+    stages = 2 if (call.head_dim + call.value_dim) * element_bytes >= 512 else 3
+    shapes = ((8, stages, 1), (8, 2, 1), (4, 3, 2), (4, 2, 2), (2, 2, 2))
+    tiles = [DecodeTile(_tile_rows(call), 16, *shape) for shape in shapes]
     return next(tile for tile in tiles if blocks_that_fit(tile.shared_bytes(call, element_bytes), call))
+
+
+def block_heads(call: Call, t: Tensors, warps: int) -> int:
+    """Return how many neighbouring key heads it takes to make whole runs, as far as a block can."""
+    if not call.head_dim == t.k.stride(1) < t.k.stride(2):
+        return 1
+    wanted = _RUN_BYTES // math.gcd(call.head_dim * t.k.element_size(), _RUN_BYTES)
+    return math.gcd(wanted, call.kv_heads, warps, _MOST_HEADS)
 
 
 def decode_pass(call: Call, t: Tensors) -> SplitForward:
     tile = decode_tile(call, t.k.element_size())
     shared_bytes = tile.shared_bytes(call, t.k.element_size())
     resident = min(tile.resident, blocks_that_fit(shared_bytes, call))
+    heads = block_heads(call, t, tile.warps)
     defines = variant_defines(call, t)
     own = (
         ("BLOCK_ROWS", tile.rows),
+        ("BLOCK_HEADS", heads),
         ("TILE_KEYS", tile.keys),
         ("STAGES", tile.stages),
         ("RESIDENT_BLOCKS", resident),
     )
-    kernel = Variant("flash/decode.cu", 32 * tile.warps, shared_bytes, defines + own, starts_early=True)
-    least_keys = tile.warps * tile.keys
-    return SplitForward(
-        call, t, kernel, defines, tile_rows=tile.rows, resident=resident, least_keys=least_keys
-    )
+    variant = Variant("flash/decode.cu", 32 * tile.warps, shared_bytes, defines + own, starts_early=True)
+    least_keys = tile.warps * tile.keys // heads
+    kernel = SplitKernel(variant, merge_variant(defines), tile.rows, heads, resident, least_keys)
+    return SplitForward(call, t, kernel)

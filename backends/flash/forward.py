@@ -6,11 +6,11 @@ from attn_dispatch._call import Call
 from ..runtime.kernels import Variant
 from ..runtime.mask_map import CLASSIFY, NO_MAP, map_tiles
 from ..runtime.params import query_schedule, variant_defines
-from ..runtime.passes import Kernels
+from ..runtime.passes import ForwardPass, Kernels
 from .tiles import forward_tile, resident_blocks
 
 
-class Forward:
+class Forward(ForwardPass):
     def __init__(self, call: Call, t: Tensors) -> None:
         self._tile = tile = forward_tile(call)
         self._schedule = query_schedule(call, t, tile.queries)

@@ -9,7 +9,7 @@ from attn_dispatch._call import Call
 from ..runtime.kernels import Variant
 from ..runtime.mask_map import CLASSIFY, NO_MAP, map_tiles
 from ..runtime.params import ceil_div, query_schedule, round_up, variant_defines
-from ..runtime.passes import Kernels
+from ..runtime.passes import ForwardPass, Kernels
 from .hopper import CONTROL_BYTES, GROUP_ROWS, GROUP_THREADS, PersistentLaunch, row_bytes
 from .tiles import ELEMENT_BYTES
 
@@ -62,7 +62,7 @@ def hopper_tile(call: Call, value_dim: int) -> HopperTile:
     )
 
 
-class HopperForward:
+class HopperForward(ForwardPass):
     def __init__(self, call: Call, t: Tensors) -> None:
         # Slices are equally wide, and may overlap, so that one kernel serves them all.
         slices = ceil_div(call.value_dim, _WIDEST_SLICE)

@@ -7,7 +7,7 @@ from attn_dispatch._call import Call
 
 from ..runtime.kernels import Variant
 from ..runtime.params import round_up, variant_defines
-from ..runtime.split import MAX_QUERIES, SplitForward
+from ..runtime.split import MAX_QUERIES, SplitForward, SplitKernel, merge_variant
 
 _WARP_SIZE = 32
 _FEWEST_TEAM_LANES = 8
@@ -55,11 +55,10 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
         ("RESIDENT_BLOCKS", tile.resident),
     )
     shared_bytes = tile.warps * round_up(4 * tile.rows * (call.value_dim + 2), 16)
-    kernel = Variant("fp32/decode.cu", _WARP_SIZE * tile.warps, shared_bytes, defines + own)
+    variant = Variant("fp32/decode.cu", _WARP_SIZE * tile.warps, shared_bytes, defines + own)
     least_keys = 4 * tile.warps * tile.team_keys * _WARP_SIZE // tile.team_lanes
-    return SplitForward(
-        call, t, kernel, defines, tile_rows=tile.rows, resident=tile.resident, least_keys=least_keys
-    )
+    kernel = SplitKernel(variant, merge_variant(defines), tile.rows, 1, tile.resident, least_keys)
+    return SplitForward(call, t, kernel)
 
 
 def _power_of_two(least: int) -> int:

@@ -33,8 +33,8 @@ _OPEN = 2**62 - 1  # A window side that hides nothing, and still adds to any pos
 # What the streams of one section of the schedule may read: well under the L2 cache of a large GPU.
 _SECTION_BYTES = 12 * 2**20
 
-_PROBLEM = struct.Struct("18q8q" + "2qi4x" * 8 + "4q" + "9i2I2iI4f")
-_OUTPUTS = struct.Struct("3Q3q")
+PROBLEM = struct.Struct("18q8q" + "2qi4x" * 8 + "4q" + "9i2I2iI4f")
+_STRIDES = struct.Struct("3q")
 _SCHEDULE = struct.Struct("4i")
 _NO_SMALL = (0, 0, 0)
 
@@ -126,7 +126,7 @@ def pack_problem(call: Call, t: Tensors) -> bytes:
     page_shift = 31 + (page_size - 1).bit_length()
     keep = 1 - call.dropout_p
     # fmt: off
-    return _PROBLEM.pack(
+    return PROBLEM.pack(
         *row_strides(t.q), *row_strides(t.k), *row_strides(t.v),
         *row_strides(t.k_scale), *row_strides(t.v_scale),
         call.heads * q_rows if rows > 1 else 0, q_rows, 1,
@@ -149,26 +149,10 @@ def pack_problem(call: Call, t: Tensors) -> bytes:
     # fmt: on
 
 
-class ForwardOutputs:
-    """Allocates what a forward pass writes, and packs its `Outputs`."""
-
-    def __init__(self, call: Call, q: Tensor) -> None:
-        self._call = call
-        self._like_q = (q.shape, q.stride()) == (call.out_shape, call.out_strides)
-        self._needs_lse = call.needs_lse
-        batch, head, row, _ = call.out_strides
-        self.strides = (batch if call.out_shape[0] > 1 else 0, head, row)
-
-    def allocate(self, q: Tensor) -> tuple[tuple[Tensor, Tensor | None, Tensor | None], bytes]:
-        call = self._call
-        out = torch.empty_like(q) if self._like_q else call.new_output()  # The first parses less.
-        if not self._needs_lse:
-            return (out, None, None), _OUTPUTS.pack(out.data_ptr(), 0, 0, *self.strides)
-        lse = call.new_lse()
-        statistics = lse.new_empty((2, *lse.shape)) if call.training else None
-        return (out, lse, statistics), _OUTPUTS.pack(
-            out.data_ptr(), lse.data_ptr(), address(statistics), *self.strides
-        )
+def output_strides(call: Call, strides: tuple[int, ...]) -> bytes:
+    """Pack the part of `Outputs` that follows its pointers."""
+    batch, head, row, _ = strides
+    return _STRIDES.pack(batch if call.out_shape[0] > 1 else 0, head, row)
 
 
 class Schedule(NamedTuple):

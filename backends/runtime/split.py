@@ -1,85 +1,146 @@
 """The host's side of split-KV kernels (csrc/split/): how many blocks, their scratch space, and the merge."""
 
 import struct
+from typing import NamedTuple
+
+from torch import Tensor
 
 from attn_dispatch._arguments import Tensors
+from attn_dispatch._backend import Launcher
 from attn_dispatch._call import Call
 
 from .kernels import Defines, Variant
-from .params import ceil_div
-from .passes import Kernels
+from .params import MAX_LENGTH, PROBLEM, ceil_div
+from .passes import ForwardPass, Kernels, OutputForm
 
 MAX_QUERIES = 16
 
-_SPLIT = struct.Struct("3Q4i")
+_POINTER = struct.Struct("Q")
+_SPLIT = struct.Struct("2q5i3?x")  # After the pointer to scratch space.
+# All of `SplitArguments`, for a call with no inputs but q, k and v, and no LSE.
+_PLAIN_ARGUMENTS = struct.Struct(f"3Q{len(Tensors._fields) * 8 - 24}x{PROBLEM.size}sQ16x24sQ{_SPLIT.size}s")
 _MERGE_THREADS = 128
 _PARTIAL_ROW_BYTES = 32
+_FLOAT_BYTES, _SOFTMAX_BYTES, _MEETING_BYTES = 4, 8, 8
+_RAGGED = frozenset({"kv_lens", "kv_starts", "q_offsets", "packed"})
 # Every block reads all sequences' lengths. Past this many that costs more than balance gains.
 _MAX_BALANCED_SEQUENCES = 1024
-_MOST_PARTS = 4096
-_RAGGED = frozenset({"kv_lens", "kv_starts", "q_offsets", "packed"})
+# In multiples of a kernel's `least_keys`: what it costs a block to go on to another sequence, and the longest
+# share for which balancing can't pay, if lengths may differ and if they are equal.
+_GAP, _SHORT_RAGGED, _SHORT_EQUAL = 4, 8, 16
+# Equal sequences that keep this much of the GPU busy need no balancing.
+_WELL_FILLED = 0.85
+# One block reads this much of the others' results about as fast as the merge kernel starts and does it.
+_MOST_JOINED_BYTES = 64 * 1024
+# A balanced sequence gets all blocks only if the others are nearly empty, which may take this much longer.
+_RARE = 8
 
 
-class SplitForward:
-    """A forward pass that runs `kernel`, which takes `SplitArguments`, and then merges the parts if need be.
+class SplitKernel(NamedTuple):
+    """A kernel that takes `SplitArguments`."""
 
-    A block has `tile_rows` rows, `resident` blocks fit on a multiprocessor, and a part is worth a block from
-    `least_keys` keys on. `defines` are the call's `variant_defines`.
-    """
+    variant: Variant
+    merge: Variant
+    rows: int  # Of each key head, in a block.
+    heads: int  # Key heads in a block.
+    resident: int  # Blocks on a multiprocessor.
+    least_keys: int  # A part is worth a block from this many keys on.
 
-    def __init__(
-        self,
-        call: Call,
-        t: Tensors,
-        kernel: Variant,
-        defines: Defines,
-        *,
-        tile_rows: int,
-        resident: int,
-        least_keys: int,
-    ) -> None:
+
+def merge_variant(defines: Defines) -> Variant:
+    shared_bytes = _MERGE_THREADS * _PARTIAL_ROW_BYTES
+    return Variant("split/merge.cu", _MERGE_THREADS, shared_bytes, defines, starts_early=True)
+
+
+def share_keys(call: Call, t: Tensors, kernel: SplitKernel, streams: int) -> tuple[int, bool]:
+    """Return a stream's blocks, and whether they share all sequences rather than each having that many."""
+    keys = call.kv_len
+    if call.left is not None and call.right is not None:
+        keys = min(keys, call.left + call.right + call.q_len)
+    most = keys // kernel.least_keys or 1
+    slots = call.device.multiprocessors * kernel.resident
+    wave = slots // streams or 1
+    each = min(wave // call.batch or 1, most)
+    # Positions on the line of all sequences are 32-bit.
+    line = call.batch * (max(call.kv_len, t.k.shape[2]) + (_GAP + 1) * kernel.least_keys)
+    if min(wave, call.batch) == 1 or call.batch > _MAX_BALANCED_SEQUENCES or line > MAX_LENGTH:
+        return each, False
+    if not _RAGGED.isdisjoint(call.features):
+        balances = most > _SHORT_RAGGED * each
+    else:
+        blocks = each * call.batch * streams
+        filled = blocks / (ceil_div(blocks, slots) * slots)
+        balances = (
+            filled < min(_WELL_FILLED, wave * streams / slots)
+            and most * call.batch > _SHORT_EQUAL * wave
+            and t.mask is None  # Only the GPU's own scheduler evens out the tiles that a mask hides.
+        )
+    return (min(wave, most * call.batch), True) if balances else (each, False)
+
+
+class SplitForward(ForwardPass):
+    """A forward pass that runs a split-KV kernel, and then the merge if the parts are too large to join."""
+
+    def __init__(self, call: Call, t: Tensors, kernel: SplitKernel) -> None:
         # Both kernels are loaded at every length, so that a growing cache never stops to compile.
-        merge = Variant(
-            "split/merge.cu", _MERGE_THREADS, _MERGE_THREADS * _PARTIAL_ROW_BYTES, defines, starts_early=True
-        )
-        self.variants = {"split": kernel, "merge": merge}
+        self.variants = {"split": kernel.variant, "merge": kernel.merge}
+        self._kernel = kernel
         rows = call.q_len * call.heads // call.kv_heads
-        streams = call.kv_heads * ceil_div(rows, tile_rows)
-        keys = call.kv_len
-        if call.left is not None and call.right is not None:
-            keys = min(keys, call.left + call.right + call.q_len)
-        most = max(keys // least_keys, 1)
-        wave = max(call.device.multiprocessors * resident // streams, 1)
-        balanced = (
-            most > 1 and 1 < call.batch <= _MAX_BALANCED_SEQUENCES and not _RAGGED.isdisjoint(call.features)
-        )
-        if balanced:
-            parts = min(wave, most * call.batch, _MOST_PARTS)
-            items = parts + call.batch
-        else:
-            parts = min(max(wave // call.batch, 1), most)
-            items = parts * call.batch
-        self._blocks = items * streams
-        self._sizes = (parts, least_keys, rows, streams)
+        streams = call.kv_heads // kernel.heads * ceil_div(rows, kernel.rows)
+        blocks, balanced = share_keys(call, t, kernel, streams)
+        self._blocks = streams * (blocks if balanced else blocks * call.batch)
 
-        # In floats: the partial outputs, their softmaxes, and each sequence's items.
-        slots = items * call.kv_heads * rows if balanced or parts > 1 else 0
-        self._softmaxes_at = slots * call.value_dim
-        self._items_at = self._softmaxes_at + 2 * slots if balanced else None
-        floats = self._softmaxes_at + 2 * slots + (2 * call.batch if balanced else 0)
-        self._scratch = 4 * floats // t.q.element_size()
+        splits, packed = balanced or blocks > 1, "packed" in call.features
+        part_bytes = kernel.heads * min(rows, kernel.rows) * call.value_dim * _FLOAT_BYTES
+        limit = _MOST_JOINED_BYTES * (min(call.batch, _RARE) if balanced else 1)
         # The merge also writes the zeros of tokens that belong to no sequence.
-        self._merge_blocks = t.q.numel() // call.head_dim if slots or "packed" in call.features else 0
-        self._without_scratch = _SPLIT.pack(0, 0, 0, *self._sizes)
+        joins = blocks * part_bytes <= limit and not packed
+        self._merge_blocks = t.q.numel() // call.head_dim if packed or (splits and not joins) else 0
+
+        slots = (blocks + call.batch if balanced else blocks * call.batch) * call.kv_heads * rows
+        softmaxes_at = slots * call.value_dim * _FLOAT_BYTES
+        meetings_at = softmaxes_at + slots * _SOFTMAX_BYTES
+        size = meetings_at + call.batch * streams * _MEETING_BYTES
+        self._scratch = (size // call.dtype.itemsize,) if splits else None
+        ragged = not _RAGGED.isdisjoint(call.features)
+        self._split = _SPLIT.pack(
+            softmaxes_at,
+            meetings_at,
+            blocks,
+            kernel.least_keys,
+            _GAP * kernel.least_keys,
+            rows,
+            streams,
+            balanced,
+            ragged,
+            joins,
+        )
+
+    def resized(self, call: Call, tensors: Tensors) -> ForwardPass | None:
+        return SplitForward(call, tensors, self._kernel) if call.q_len <= MAX_QUERIES else None
+
+    def launcher(self, loaded: Kernels, problem: bytes, output: OutputForm) -> Launcher:
+        shape, strides, packed_strides = output
+        scratch_shape, split, pack = self._scratch, self._split, _PLAIN_ARGUMENTS.pack
+        launch, blocks, merge_blocks = loaded["split"].launch, self._blocks, self._merge_blocks
+
+        def run(q: Tensor, addresses: tuple[int, int, int]) -> Tensor:
+            out = q.new_empty_strided(shape, strides)
+            scratch = q.new_empty_strided(scratch_shape, (1,)) if scratch_shape else None
+            start = 0 if scratch is None else scratch.data_ptr()
+            arguments = pack(*addresses, problem, out.data_ptr(), packed_strides, start, split)
+            launch(blocks, arguments)
+            if merge_blocks:
+                loaded["merge"].launch(merge_blocks, arguments)
+            return out
+
+        return run
 
     def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
-        split = self._without_scratch
-        if self._scratch:
-            scratch = tensors.q.new_empty(self._scratch)  # In q's dtype, which saves parsing arguments.
-            start = scratch.data_ptr()
-            items = 0 if self._items_at is None else start + 4 * self._items_at
-            split = _SPLIT.pack(start, start + 4 * self._softmaxes_at, items, *self._sizes)
-        arguments = params + outputs + split
+        # Allocated as the output just was: between a model's layers, code that has not run lately is slow.
+        scratch = tensors.q.new_empty_strided(self._scratch, (1,)) if self._scratch else None
+        start = _POINTER.pack(0 if scratch is None else scratch.data_ptr())
+        arguments = params + outputs + start + self._split
         loaded["split"].launch(self._blocks, arguments)
         if self._merge_blocks:
             loaded["merge"].launch(self._merge_blocks, arguments)

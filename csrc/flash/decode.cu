@@ -3,6 +3,7 @@
 #include "flash/decode_ring.cuh"
 #include "flash/quantized.cuh"
 #include "flash/warp_softmax.cuh"
+#include "split/meeting.cuh"
 
 namespace ad {
 
@@ -27,12 +28,11 @@ struct LaneRow {
 
   LaneRow() = default;
 
-  DEVICE LaneRow(const SplitArguments& args, const DecodeWork& work, int r) {
-    const Problem& s = args.params.problem;
-    exists = work.has_row(s, args.split, lane_row() + row_step(r));
+  DEVICE LaneRow(const DecodeWork& work, int r) {
+    exists = lane_row() + row_step(r) < work.rows();
     const int row = exists ? lane_row() + row_step(r) : 0;
-    query = work.query(s, row);
-    head = work.head(s, row);
+    query = work.query(row);
+    head = work.head(row);
     const Span seen = work.sequence.keys_of({query, query + 1});
     keys = {greater(seen.begin, work.keys.begin), lesser(seen.end, work.keys.end)};
   }
@@ -43,24 +43,25 @@ DEVICE Fragments<kRows, kDepth> load_queries(const Params& p, const Sequence& se
   Fragments<kRows, kDepth> q;
 #pragma unroll
   for (int r = 0; r < Scores::kLaneRows; ++r) {
-    const Element* row = rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, rows[r].head,
-                                                sequence.q_first)[rows[r].query];
+    const auto head =
+        rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, rows[r].head, sequence.q_first);
+    const int own = kQuantized ? 2 * lane_column() : lane_column();
+    const Element* row = opaque(head[rows[r].query] + own);
 #pragma unroll
     for (int k = 0; k < kDepth / 16; ++k) {
-      const auto pair = [&](int column) {
-        return rows[r].exists && k * 16 + column < kHeadDim
-                   ? *reinterpret_cast<const u32*>(row + k * 16 + column)
-                   : 0;
+      const auto pair = [&](int step) {
+        const bool inside = k * 16 + 16 <= kHeadDim || k * 16 + own + step < kHeadDim;
+        return load_or_zero<sizeof(u32)>(row + k * 16 + step, rows[r].exists && inside);
       };
       u32 &low = q.block[r / 2][k][r % 2], &high = q.block[r / 2][k][r % 2 + 2];
       if constexpr (kQuantized) {
         constexpr u32 kEvenHalves = 0x5410, kOddHalves = 0x7632;
-        const u32 first = pair(2 * lane_column()), second = pair(2 * lane_column() + 2);
+        const u32 first = pair(0), second = pair(2);
         low = __byte_perm(first, second, kEvenHalves);
         high = __byte_perm(first, second, kOddHalves);
       } else {
-        low = pair(lane_column());
-        high = pair(lane_column() + 8);
+        low = pair(0);
+        high = pair(8);
       }
     }
   }
@@ -78,6 +79,8 @@ DEVICE void load_scales(float (&scales)[Scores::kLaneColumns], u32 address) {
 // ScoreTile's work, for rows that differ in head.
 DEVICE void prepare_scores(Scores& scores, const Params& p, const Sequence& sequence,
                            const LaneRow (&rows)[Scores::kLaneRows], int first_key) {
+  constexpr bool kIsPlain = !kHasMask && !kHasSoftcap && !kScalesScores;
+  if (kIsPlain && sequence.sees_all({0, sequence.q_len}, {first_key, first_key + kTileKeys})) return;
   const int key = first_key + lane_column();
 #pragma unroll
   for (int r = 0; r < Scores::kLaneRows; ++r) {
@@ -95,35 +98,41 @@ DEVICE void prepare_scores(Scores& scores, const Params& p, const Sequence& sequ
   }
 }
 
-DEVICE void join_warps(const SplitArguments& args, const DecodeWork& work) {
-  constexpr int kRowThreads = kValueDim / 4;
-  const Problem& s = args.params.problem;
-  for (int i = threadIdx.x; i < kRows * kRowThreads && work.has_row(s, args.split, i / kRowThreads);
-       i += THREADS) {
-    const int row = i / kRowThreads, column = i % kRowThreads * 4;
-    const auto part = [&](int warp) -> PartialRow {
-      const WarpResult& result = result_of(warp);
-      return {result.softmax[row], reinterpret_cast<const Vector<float, 4>&>(result.sum[row][column])};
-    };
-    PartialRow whole = part(0);
+DEVICE void leave(WarpResult& result, const LaneRow (&rows)[Scores::kLaneRows],
+                  const WarpSoftmax<kRows>& softmax, const Output& output, float unit) {
+  // These two of a lane's columns are neighbours in the output.
+  constexpr int kPartner = kQuantized ? 2 : 1;
 #pragma unroll
-    for (int warp = 1; warp < kWarps; ++warp) whole.absorb(part(warp), exponent_scale(s));
-    whole.deliver(args, work, row, column);
+  for (int r = 0; r < Scores::kLaneRows; ++r) {
+    const int row = lane_row() + row_step(r);
+    const RowSoftmax whole = softmax.whole_row(r);
+    if (!rows[r].exists) continue;
+    if (lane_column() == 0) result.softmax[row] = whole;
+#pragma unroll
+    for (int c = 0; c < Output::kLaneColumns; ++c) {
+      if (c & kPartner) continue;
+      float& target = result.sum[row][kQuantized ? widened_column(c) : lane_column() + column_step(c)];
+      reinterpret_cast<Vector<float, 2>&>(target) = {
+          {output.at(r, c) * unit, output.at(r, c + kPartner) * unit}};
+    }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    flash_decode(const SplitArguments args) {
+DEVICE void attend(const SplitArguments& args, const DecodeWork& work) {
   const Params& p = args.params;
-  wait_for_previous_kernel();
-  const DecodeWork work(p, args.split);
-  if (work.parts == 0 || !work.has_row(p.problem, args.split, 0)) return;
   KeyRing ring(args, work);
-
+  Meeting<DecodeWork> meeting(args, work);
   LaneRow rows[Scores::kLaneRows];
+  Fragments<kRows, kDepth> q;
+  wait_for_previous_kernel();
+  ring.fill([&] {
 #pragma unroll
-  for (int r = 0; r < Scores::kLaneRows; ++r) rows[r] = LaneRow(args, work, r);
-  const Fragments<kRows, kDepth> q = load_queries(p, work.sequence, rows);
+    for (int r = 0; r < Scores::kLaneRows; ++r) rows[r] = LaneRow(work, r);
+    q = load_queries(p, work.sequence, rows);
+    meeting.look();
+  });
+  meeting.open();
+
   WarpSoftmax<kRows> softmax(p.problem);
   ValueUnit value_unit;
   Output output;
@@ -151,23 +160,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
       multiply_add<kTileKeys>(output, to_fragments(scores), right(stage.v));
     }
   }
-  let_next_kernel_start();
+  if (work.is_last()) let_next_kernel_start();
+  leave(result_of(warp_index()), rows, softmax, output, value_unit.unit());
+  meeting.deliver(result_of);
+}
 
-  WarpResult& result = result_of(warp_index());
-#pragma unroll
-  for (int r = 0; r < Scores::kLaneRows; ++r) {
-    const int row = lane_row() + row_step(r);
-    const RowSoftmax whole = softmax.whole_row(r);
-    if (!rows[r].exists) continue;
-    if (lane_column() == 0) result.softmax[row] = whole;
-#pragma unroll
-    for (int c = 0; c < Output::kLaneColumns; ++c) {
-      result.sum[row][kQuantized ? widened_column(c) : lane_column() + column_step(c)] =
-          output.at(r, c) * value_unit.unit();
-    }
-  }
-  __syncthreads();
-  join_warps(args, work);
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+    flash_decode(const SplitArguments args) {
+  // Otherwise a block finds its keys without reading memory, while the kernel before it ends.
+  if (kHasMask || args.split.ragged) wait_for_previous_kernel();
+  DecodeWork work(args);
+  for_each_sequence(args.split, work, [&] { attend(args, work); });
 }
 
 }  // namespace ad

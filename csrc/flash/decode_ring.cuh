@@ -15,31 +15,34 @@ constexpr int kDepthStep = 32 / sizeof(KvElement);
 constexpr int kDepth = round_up(kHeadDim, kDepthStep), kValueDepth = round_up(kValueDim, kDepthStep);
 static_assert(kTileKeys <= kWarpSize, "each lane looks up one key's page and scales");
 
-using DecodeWork = SplitWork<kRows, kTileKeys>;
+// Where a head's rows are short or end inside a cache line, a block takes its neighbours in memory too.
+constexpr int kBlockHeads = BLOCK_HEADS, kHeadWarps = kWarps / kBlockHeads;
 
-// Deals a block's tiles to its warps in turn, leaving out those that the mask hides from every row.
+using DecodeWork = SplitWork<kRows, kTileKeys, kBlockHeads>;
+
+// Deals a head's tiles to its warps in turn, leaving out those that the mask hides from every row.
 class TileDealer {
  public:
   static constexpr int kNone = -1;
 
   DEVICE TileDealer(const SplitArguments& args, const DecodeWork& work)
       : args_(args), work_(work), tiles_(work.keys.tiles<kTileKeys>()) {
-    tiles_.begin += warp_index();
+    tiles_.begin += warp_index() / kBlockHeads;
   }
 
   // Returns the next tile's first key.
   DEVICE int next() {
     int tile = tiles_.begin;
     if constexpr (kHasMask) {
-      for (; !wanted_ && !tiles_.empty(); tiles_.begin += kWarps * kWarpSize) {
+      for (; !wanted_ && !tiles_.empty(); tiles_.begin += kHeadWarps * kWarpSize) {
         examined_ = tiles_.begin;
-        const int mine = examined_ + lane_index() * kWarps;
+        const int mine = examined_ + lane_index() * kHeadWarps;
         wanted_ = __ballot_sync(kAllLanes, mine < tiles_.end && is_visible(mine));
       }
-      tile = wanted_ ? examined_ + (__ffs(wanted_) - 1) * kWarps : tiles_.end;
+      tile = wanted_ ? examined_ + (__ffs(wanted_) - 1) * kHeadWarps : tiles_.end;
       wanted_ &= wanted_ - 1;
     } else {
-      tiles_.begin += kWarps;
+      tiles_.begin += kHeadWarps;
     }
     return tile < tiles_.end ? tile * kTileKeys : kNone;
   }
@@ -48,12 +51,12 @@ class TileDealer {
   DEVICE bool is_visible(int tile) const {
     const Params& p = args_.params;
     const Problem& s = p.problem;
-    const int distinct_rows = s.mask.head == 0 && s.mask.query == 0 ? 1 : kRows;
+    const int distinct_rows = s.mask.head == 0 && s.mask.query == 0 ? 1 : work_.rows();
     u32 any = 0;
-    for (int row = 0; row < distinct_rows && !any && work_.has_row(s, args_.split, row); ++row) {
-      const ScorePlane<u8, kMaskLayout> mask(p.in.mask, s.mask, s, work_.sequence.batch, work_.head(s, row));
+    for (int row = 0; row < distinct_rows && !any; ++row) {
+      const ScorePlane<u8, kMaskLayout> mask(p.in.mask, s.mask, s, work_.sequence.batch, work_.head(row));
 #pragma unroll
-      for (int key = 0; key < kTileKeys; ++key) any |= mask.at(work_.query(s, row), tile * kTileKeys, key);
+      for (int key = 0; key < kTileKeys; ++key) any |= mask.at(work_.query(row), tile * kTileKeys, key);
     }
     return any;
   }
@@ -89,8 +92,15 @@ class KeyRing {
         values_(p_, work.sequence, work.kv_head, work.keys),
         base_(shared_base() + warp_index() * kWarpBytes) {
     look_ahead();
+  }
+
+  // Loads come back in order, so whatever else the first tile needs is requested by early() right behind it.
+  template <class Early>
+  DEVICE void fill(Early early) {
+    first_key_[0] = request(0);
+    early();
 #pragma unroll
-    for (int i = 0; i < kStages; ++i) first_key_[i] = request(i);
+    for (int i = 1; i < kStages; ++i) first_key_[i] = request(i);
   }
 
   DEVICE bool empty() const { return first_key_[0] == TileDealer::kNone; }
@@ -142,11 +152,11 @@ class KeyRing {
   template <class Tile, class Source>
   DEVICE void copy_rows(const Tile& tile, const Source& source, int first) const {
     if constexpr (kPaged) {
-      const i64 own = source.offset(place_);
+      const u64 own = reinterpret_cast<u64>(source.paged_row(place_));
       static_assert(kTileKeys * Tile::kRun % kWarpSize == 0, "every lane must reach the shuffle");
       for_own_rows<Tile, kWarpSize>(lane_index(), [&](int row, int chunk, int step) {
-        const KvElement* start = source.origin() + __shfl_sync(kAllLanes, own, row + step);
-        copy_row_async<Source::kWidth, true>(tile, row, chunk, step, start,
+        const auto* start = reinterpret_cast<const KvElement*>(__shfl_sync(kAllLanes, own, row + step));
+        copy_row_async<Source::kWidth, true>(tile, row, chunk, step, Source::chunk_of(start, chunk),
                                              work_.keys.contains(first + row + step));
       });
     } else {

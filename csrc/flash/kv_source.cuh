@@ -36,10 +36,14 @@ class KvSource {
   // Starts copying them as they are stored.
   template <int kThreads, bool kReadOnce = false, class Tile>
   DEVICE void copy(const Tile& tile, int first, int thread) const {
-    each_row<Tile, kThreads>(
-        first, thread, [&](int row, int chunk, int step, const KvElement* source, KeyPlace, bool valid) {
-          copy_row_async<kWidth, kReadOnce>(tile, row, chunk, step, source, valid);
-        });
+    if constexpr (kPaged) {
+      each_row<Tile, kThreads>(
+          first, thread, [&](int row, int chunk, int step, const KvElement* source, KeyPlace, bool valid) {
+            copy_row_async<kWidth, kReadOnce>(tile, row, chunk, step, chunk_of(source, chunk), valid);
+          });
+    } else {
+      load_tile<kWidth, kThreads, kReadOnce>(tile, rows_, first, valid_, thread);
+    }
   }
 
   // Puts a key's scale in shared memory as a float, or zero; asynchronously if it is stored as one.
@@ -51,10 +55,11 @@ class KvSource {
     }
   }
 
-  // A paged key lies at origin() + offset(place).
-  DEVICE const KvElement* origin() const { return rows_.first; }
-  DEVICE i64 offset(KeyPlace place) const {
-    return place.batch * strides().batch + place.row * strides().row;
+  DEVICE const KvElement* paged_row(KeyPlace place) const {
+    return rows_.first + (place.batch * strides().batch + place.row * strides().row);
+  }
+  static DEVICE const KvElement* chunk_of(const KvElement* row, int chunk) {
+    return opaque(row + chunk * (kChunkBytes / sizeof(KvElement)));
   }
 
  private:
@@ -72,8 +77,8 @@ class KvSource {
       const int key = first + row + step;
       const bool valid = valid_.contains(key);
       const KeyPlace place = place_of_key(p_, sequence_, key, valid);
-      visit(row, chunk, step, kPaged ? origin() + offset(place) : rows_[first + row] + step * rows_.stride,
-            place, valid);
+      visit(row, chunk, step, kPaged ? paged_row(place) : rows_[first + row] + step * rows_.stride, place,
+            valid);
     });
   }
 

@@ -3,7 +3,7 @@
 #include "fp32/decode_team.cuh"
 #include "fp32/planes.cuh"
 #include "primitives/compat.cuh"
-#include "split/work.cuh"
+#include "split/meeting.cuh"
 
 namespace ad {
 
@@ -18,11 +18,10 @@ using ValueColumns = LaneColumns<kValueDim>;
 struct RowPlace {
   int query, head;
 
-  DEVICE RowPlace(const SplitArguments& args, const DecodeWork& work, int row) {
-    const Problem& s = args.params.problem;
-    row = work.has_row(s, args.split, row) ? row : 0;
-    query = work.query(s, row);
-    head = work.head(s, row);
+  DEVICE RowPlace(const DecodeWork& work, int row) {
+    row = row < work.rows() ? row : 0;
+    query = work.query(row);
+    head = work.head(row);
   }
 };
 
@@ -32,7 +31,7 @@ class LaneQueries {
   DEVICE LaneQueries(const SplitArguments& args, const DecodeWork& work) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const RowPlace place(args, work, r);
+      const RowPlace place(work, r);
       const auto row =
           QuerySource(args.params.in.q, args.params.problem.q, work.sequence, place.head)[place.query];
 #pragma unroll
@@ -188,7 +187,7 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work, int first
   values.load(value_source, place(first_key));
 
   const LaneQueries queries(args, work);
-  const RowPlace row(args, work, TeamScores::own_row());
+  const RowPlace row(work, TeamScores::own_row());
   const HeadScores head(p, sequence.batch, row.head);
   const Span window = sequence.keys_of({row.query, row.query + 1});
   const Span seen = {greater(window.begin, work.keys.begin), lesser(window.end, work.keys.end)};
@@ -217,28 +216,17 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work, int first
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fp32_decode(const SplitArguments args) {
-  const Problem& s = args.params.problem;
-  const DecodeWork work(args.params, args.split);
-  if (work.parts == 0 || !work.has_row(s, args.split, 0)) return;
-
-  const int warp = warp_index(), first_key = work.keys.begin + warp * kStepKeys;
-  LaneOutput output;
-  if (first_key < work.keys.end) attend(args, work, first_key, output);
-  output.leave(result_of(warp));
-  __syncthreads();
-
-  constexpr int kRowThreads = kValueDim / 4;
-  for (int i = threadIdx.x; i < kRows * kRowThreads && work.has_row(s, args.split, i / kRowThreads);
-       i += THREADS) {
-    const int row = i / kRowThreads, column = i % kRowThreads * 4;
-    PartialRow whole;
-    for (int other = 0; other < kWarps; ++other) {
-      const WarpResult& part = result_of(other);
-      whole.absorb({part.softmax[row], reinterpret_cast<const Vector<float, 4>&>(part.sum[row][column])},
-                   exponent_scale(s));
-    }
-    whole.deliver(args, work, row, column);
-  }
+  DecodeWork work(args);
+  for_each_sequence(args.split, work, [&] {
+    Meeting<DecodeWork> meeting(args, work);
+    meeting.look();
+    meeting.open();
+    const int warp = warp_index(), first_key = work.keys.begin + warp * kStepKeys;
+    LaneOutput output;
+    if (first_key < work.keys.end) attend(args, work, first_key, output);
+    output.leave(result_of(warp));
+    meeting.deliver(result_of);
+  });
 }
 
 }  // namespace ad

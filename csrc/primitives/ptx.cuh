@@ -32,6 +32,42 @@ DEVICE u32 load_or_zero(const void* source, bool valid) {
   return bits;
 }
 
+// Hides how an address came about. The compiler would otherwise derive each of its neighbours from scratch,
+// in 64-bit arithmetic, where one addition or a constant in the instruction does.
+template <class T>
+DEVICE T* opaque(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+// Predicated loads of what other blocks of this kernel wrote, which the L1 cache may not have seen.
+DEVICE void load_from_l2(Vector<float, 2>& x, const void* source, bool valid) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.cg.v2.f32 {%0, %1}, [%2]; }"
+               : "+f"(x.at[0]), "+f"(x.at[1])
+               : "l"(source), "r"(int(valid))
+               : "memory");
+}
+DEVICE void load_from_l2(Vector<float, 4>& x, const void* source, bool valid) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4]; }"
+               : "+f"(x.at[0]), "+f"(x.at[1]), "+f"(x.at[2]), "+f"(x.at[3])
+               : "l"(source), "r"(int(valid))
+               : "memory");
+}
+
+// Adds one and returns the old count. Between two barriers, it publishes the block's writes, and shows the
+// block those of all that arrived before.
+DEVICE u64 count_arrival(u64* count) {
+  u64 before;
+#if TARGET_ARCH >= 70
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(count) : "memory");
+#else
+  __threadfence();
+  before = atomicAdd(count, 1ull);
+  __threadfence();
+#endif
+  return before;
+}
+
 DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -1,13 +1,13 @@
-// Joins the parts that a split-KV kernel left, in a fixed order. A block takes one row of one head of the
-// output.
-#include "split/work.cuh"
+// Joins the parts that a split-KV kernel left, where they are too many for one of its blocks. A block takes
+// one row of one head of the output.
+#include "split/partial_row.cuh"
 
 namespace ad {
 
 // Threads lie side by side over a row's columns. Several such crews share the parts.
-constexpr int kCrewSize = kValueDim / 4, kCrews = THREADS / kCrewSize;
+constexpr int kCrewSize = PartialRow::kInRow, kCrews = THREADS / kCrewSize;
 constexpr int kLoadsInFlight = 8;
-static_assert(kValueDim % 4 == 0 && kCrews >= 1 && SHARED_BYTES >= THREADS * sizeof(PartialRow));
+static_assert(kCrews >= 1 && SHARED_BYTES >= THREADS * sizeof(PartialRow));
 
 DEVICE int sequence_of_token(const Params& p, int token) {
   const Problem& s = p.problem;
@@ -38,25 +38,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_merge(const SplitArg
   // A token outside every sequence, or past max_seqlen_q, has no parts, and gets zeros.
   Span items = {0, 0};
   if (index >= 0 && index < s.batch && query >= 0 && query < split.rows / s.group) {
-    items = split.items ? split.items[index] : Span{index * split.parts, (index + 1) * split.parts};
+    items = split.balanced ? split.items()[index] : split.even_items(index);
   }
   if (items.size() == 1) return;
 
-  const int crew = threadIdx.x / kCrewSize, column = threadIdx.x % kCrewSize * 4;
-  const float scale = exponent_scale(s);
+  const int crew = threadIdx.x / kCrewSize, column = threadIdx.x % kCrewSize * PartialRow::kColumns;
   PartialRow row;
-  for (int first = items.begin + crew; first < items.end && crew < kCrews; first += kCrews * kLoadsInFlight) {
-    PartialRow loaded[kLoadsInFlight];
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (first + i * kCrews < items.end) {
-        const i64 slot = split.slot(s, first + i * kCrews, head / s.group, query * s.group + head % s.group);
-        loaded[i].softmax = split.softmaxes[slot];
-        loaded[i].sum = *reinterpret_cast<const Vector<float, 4>*>(split.outputs + slot * kValueDim + column);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) row.absorb(loaded[i], scale);
+  if (crew < kCrews) {
+    row.gather<kLoadsInFlight>(args, {items.begin + crew, items.end}, kCrews, u32(head) / s.group,
+                               query * s.group + u32(head) % s.group, column);
   }
 
   const auto shared_row = [](int thread) -> PartialRow& {
@@ -67,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_merge(const SplitArg
   if (crew > 0) return;
 #pragma unroll 4
   for (int other = 1; other < lesser(kCrews, items.size()); ++other) {
-    row.absorb(shared_row(threadIdx.x + other * kCrewSize), scale);
+    row.absorb<1>(&shared_row(threadIdx.x + other * kCrewSize), exponent_scale(s));
   }
   row.finish(args, clamp(index, 0, s.batch - 1), head, token, column);
 }

@@ -1,26 +1,40 @@
-// Split-KV attention for few queries: how the keys are shared out among blocks, and where their results meet.
+// Split-KV attention for few queries: how the keys are shared out among blocks.
 //
-// A block takes one part of one sequence's keys, for one stream: a tile of the rows that share a key head.
-// Row r of a key head is query r / group of its query head r % group. The grid depends on no tensor's values,
-// so a captured graph stays balanced while the lengths change.
+// A block serves one stream: a tile of the rows of one key head, or of a few neighbouring ones. Row r of a
+// key head is query r / group of its query head r % group. The grid depends on no tensor's values, so a
+// captured graph stays balanced while the lengths change.
 #pragma once
 
 #include "primitives/softmax.cuh"
 
 namespace ad {
 
+// An item is one block's part of one sequence. backends/runtime/split.py packs this.
 struct Split {
-  float* outputs;         // [item][key head][row][kValueDim], not yet normalised.
-  RowSoftmax* softmaxes;  // [item][key head][row]
-  Span* items;            // Of each sequence. Null if all have `parts` parts.
-  int parts;              // For each sequence or, with `items`, the number to share among all by length.
-  int least_keys;         // With `items`, no part is made shorter.
-  int rows;               // Of a key head.
-  int streams;
+  u8* scratch;
+  i64 softmaxes_at, meetings_at;  // In bytes.
+  u32 blocks;                     // Of a stream: for each sequence or, if `balanced`, for all together.
+  u32 least_keys;                 // A block is worth starting for this many.
+  u32 gap_keys;                   // Going on to another sequence takes about as long as reading this many.
+  int rows;                       // Of a key head.
+  u32 streams;
+  bool balanced;
+  bool ragged;  // Tensors say which keys a sequence sees.
+  bool joins;   // The last block to finish a sequence joins its parts. Otherwise merge.cu does.
 
+  DEVICE Span even_items(int index) const { return {int(index * blocks), int((index + 1) * blocks)}; }
+
+  // Partial results are [item][key head][row], and not yet normalised.
   DEVICE i64 slot(const Problem& s, int item, int kv_head, int row) const {
     return (i64(item) * s.kv_heads + kv_head) * rows + row;
   }
+  DEVICE float* sums(i64 slot) const { return reinterpret_cast<float*>(scratch) + slot * kValueDim; }
+  DEVICE RowSoftmax* softmax(i64 slot) const {
+    return reinterpret_cast<RowSoftmax*>(scratch + softmaxes_at) + slot;
+  }
+  // With `joins`, a word for each sequence and stream. Without, and if balanced, each sequence's items.
+  DEVICE u64* arrivals() const { return reinterpret_cast<u64*>(scratch + meetings_at); }
+  DEVICE Span* items() const { return reinterpret_cast<Span*>(scratch + meetings_at); }
 };
 
 struct SplitArguments {
@@ -33,123 +47,146 @@ DEVICE Span visible_keys(const Sequence& sequence) {
   return sequence.q_len > 0 ? sequence.keys_of({0, sequence.q_len}) : Span{0, 0};
 }
 
-// One block's share. Parts begin on multiples of kGrain keys. Whole warps must construct it together.
-template <int kRows, int kGrain>
-struct SplitWork {
-  int item, kv_head, first_row;
-  int parts = 0;  // Of this block's sequence; 0 if the block is spare.
+// One block's share. The sequences lie end to end on a line, measured in grains of kGrain keys, and the
+// stream's blocks cut it into equal stretches. A gap before each sequence stands for the cost of starting it.
+// Unless the split is balanced, each sequence is a line of its own, with no gap.
+//
+// The whole block must use it together.
+template <int kRowCount, int kGrain, int kHeadCount = 1>
+class SplitWork {
+ public:
+  static constexpr int kRows = kRowCount, kHeads = kHeadCount;
+
+  u32 stream;
+  int first_head, first_row;
+  int kv_head;  // This warp's.
   Sequence sequence;
   Span keys;
 
-  DEVICE SplitWork(const Params& p, const Split& split) {
+  DEVICE explicit SplitWork(const SplitArguments& args) : p_(args.params), split_(args.split) {
     // Neighbouring blocks read the same keys of neighbouring heads, which usually share DRAM pages.
-    const int stream = blockIdx.x % split.streams, row_tiles = ceil_div(split.rows, kRows);
-    item = blockIdx.x / split.streams;
-    kv_head = stream / row_tiles;
+    const u32 row_tiles = (u32(split_.rows) + kRows - 1) / kRows;
+    stream = blockIdx.x % split_.streams;
+    block_ = blockIdx.x / split_.streams;
+    first_head = stream / row_tiles * kHeads;
     first_row = stream % row_tiles * kRows;
-
-    int index = item / split.parts, part = item % split.parts;
-    if (split.items) {
-      locate(p, split, index, part);
-      if (parts == 0) return;
-      if (part == 0 && stream == 0 && threadIdx.x == 0) split.items[index] = {item, item + parts};
+    kv_head = first_head + (kHeads > 1 ? warp_index() % kHeads : 0);
+    if (split_.balanced) {
+      locate();
     } else {
-      parts = split.parts;
+      next_index_ = block_ / split_.blocks;
     }
-    sequence = Sequence(p, index);
-    const Span all = visible_keys(sequence), grains = all.tiles<kGrain>();
-    const u32 each = u32(grains.size()) / parts, extra = u32(grains.size()) % parts;
-    const auto edge = [&](u32 n) { return int(grains.begin + n * each + lesser(n, extra)) * kGrain; };
-    keys = {greater(all.begin, edge(part)), lesser(all.end, edge(part + 1))};
   }
 
-  DEVICE int query(const Problem& s, int row) const { return u32(first_row + row) / s.group; }
-  DEVICE int head(const Problem& s, int row) const {
-    return kv_head * s.group + u32(first_row + row) % s.group;
+  // Moves to the next sequence that this block has a part of, if there is one.
+  DEVICE bool advance() {
+    while (!is_last_) {
+      sequence = Sequence(p_, next_index_++);
+      const Span all = visible_keys(sequence), grains = all.tiles<kGrain>();
+      const Span own = split_.balanced ? take_from_line(grains) : take_even_part(grains);
+      keys = {greater(all.begin, (grains.begin + own.begin) * kGrain),
+              lesser(all.end, (grains.begin + own.end) * kGrain)};
+      if (!split_.balanced || !own.empty()) return true;
+    }
+    return false;
   }
-  DEVICE bool has_row(const Problem& s, const Split& split, int row) const {
-    return first_row + row < lesser(split.rows, lesser(sequence.q_len, split.rows) * s.group);
+
+  DEVICE bool is_last() const { return is_last_; }
+  // Whether this block has all of the sequence's keys.
+  DEVICE bool is_whole() const { return is_whole_; }
+  DEVICE int item() const { return block_ + (split_.balanced ? sequence.index : 0); }
+
+  // All of the sequence's items.
+  DEVICE Span items() const {
+    const int index = sequence.index;
+    if (!split_.balanced) return split_.even_items(index);
+    return {owner(line_.begin) + index, owner(line_.end - 1) + index + 1};
+  }
+
+  DEVICE int query(int row) const { return u32(first_row + row) / p_.problem.group; }
+  DEVICE int head(int row) const { return head(kv_head, row); }
+  DEVICE int head(int of_kv_head, int row) const {
+    return of_kv_head * p_.problem.group + u32(first_row + row) % p_.problem.group;
+  }
+  // Those of this block's tile that exist.
+  DEVICE int rows() const {
+    const int all = lesser(split_.rows, lesser(sequence.q_len, split_.rows) * p_.problem.group);
+    return lesser(all - first_row, kRows);
   }
 
  private:
-  static DEVICE u32 length_of(const Params& p, int index) {
-    return index < p.problem.batch ? visible_keys(Sequence(p, index)).size() : 0;
+  // These two return which of the sequence's grains this block takes, counted from the first.
+  DEVICE Span take_even_part(Span grains) {
+    const u32 part = block_ % split_.blocks;
+    const u32 each = u32(grains.size()) / split_.blocks, extra = u32(grains.size()) % split_.blocks;
+    is_last_ = true;
+    is_whole_ = split_.blocks == 1;
+    return {int(part * each + lesser(part, extra)), int((part + 1) * each + lesser(part + 1, extra))};
   }
 
-  // Gives each sequence one part, or its share of split.parts rounded down. So split.parts + batch items
-  // suffice.
-  DEVICE void locate(const Params& p, const Split& split, int& index, int& part) {
-    const int lane = lane_index();
-    const u32 first_length = length_of(p, lane);
-    u64 total = first_length;
-    for (int base = kWarpSize; base < p.problem.batch; base += kWarpSize) total += length_of(p, base + lane);
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2)
-      total += __shfl_xor_sync(kAllLanes, total, distance);
-    // The margin is far below one part in `parts`, and keeps exact shares from rounding down.
-    constexpr float kMargin = 1.0001f;
-    const float share = fminf(split.parts * kMargin / fmaxf(float(total), 1), 1.0f / split.least_keys);
+  DEVICE Span take_from_line(Span grains) {
+    line_ = {line_.end + gap(), line_.end + cost(grains)};
+    const Span own = {greater(stretch_.begin, line_.begin), lesser(stretch_.end, line_.end)};
+    is_last_ = line_.end + gap() >= stretch_.end;
+    is_whole_ = own.size() == line_.size();
+    return {own.begin - line_.begin, own.end - line_.begin};
+  }
 
-    for (int base = 0, before = 0; base < p.problem.batch; base += kWarpSize) {
-      const u32 length = base == 0 ? first_length : length_of(p, base + lane);
-      const int own = base + lane < p.problem.batch ? greater(int(length * share), 1) : 0;
-      int end = own;
+  DEVICE int gap() const { return split_.gap_keys / kGrain; }
+  // A sequence with no keys gets a grain too, so that some block writes its zeros.
+  DEVICE int cost(Span grains) const { return gap() + greater(grains.size(), 1); }
+  DEVICE int edge(u32 block) const { return u64(length_) * block / busy_blocks_; }
+  DEVICE int owner(int grain) const { return (u64(grain + 1) * busy_blocks_ - 1) / length_; }
+
+  // Finds this block's stretch, and a sequence at or just before its start. Each thread measures a few.
+  DEVICE void locate() {
+    struct Notes {
+      int warp_totals[THREADS / kWarpSize];
+      int index, position;
+    };
+    Notes& notes = shared_at<Notes>(shared_base());
+    const int each = (u32(p_.problem.batch) + THREADS - 1) / THREADS, first = threadIdx.x * each;
+    int own = 0;
+#pragma unroll 1
+    for (int index = first; index < lesser(first + each, p_.problem.batch); ++index)
+      own += cost(visible_keys(Sequence(p_, index)).tiles<kGrain>());
+
+    int end = own;
 #pragma unroll
-      for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        const int lower = __shfl_up_sync(kAllLanes, end, distance);
-        if (lane >= distance) end += lower;
-      }
-      end += before;
-      if (const u32 reached = __ballot_sync(kAllLanes, item < end)) {
-        const int owner = __ffs(reached) - 1;
-        index = base + owner;
-        parts = __shfl_sync(kAllLanes, own, owner);
-        part = item - (__shfl_sync(kAllLanes, end, owner) - parts);
-        return;
-      }
-      before = __shfl_sync(kAllLanes, end, kWarpSize - 1);
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int lower = __shfl_up_sync(kAllLanes, end, distance);
+      if (lane_index() >= distance) end += lower;
     }
-  }
-};
-
-// Four adjacent columns of one row of the output, summed over some of the keys.
-struct PartialRow {
-  RowSoftmax softmax;
-  Vector<float, 4> sum = {};
-
-  DEVICE void absorb(const PartialRow& other, float scale) {
-    const float own = softmax.move_to(other.softmax.reference, scale);
-    const float theirs = softmax.factor_from(other.softmax, scale);
-    softmax.sum = fmaf(other.softmax.sum, theirs, softmax.sum);
+    if (lane_index() == kWarpSize - 1) notes.warp_totals[threadIdx.x / kWarpSize] = end;
+    __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sum.at[i] = fmaf(other.sum.at[i], theirs, sum.at[i] * own);
-  }
-
-  // Writes the finished row. `row` counts along q's length axis.
-  DEVICE void finish(const SplitArguments& args, int batch, int head, int row, int column) const {
-    const Problem& s = args.params.problem;
-    const RowTotals totals = softmax.finish(s, load_sink(args.params, head));
-    Vector<Element, 4> out;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) out.at[i] = from_float<Element>(sum.at[i] * totals.normalizer);
-    Element* first = static_cast<Element*>(args.outputs.out) + args.outputs.strides.offset(batch, head, row);
-    *reinterpret_cast<Vector<Element, 4>*>(first + column) = out;
-    if (column == 0) totals.save(args.outputs, s, s.lse.offset(batch, head, row));
-  }
-
-  // Finishes the row if the block saw all of its keys, and otherwise leaves it for merge.cu.
-  template <class Work>
-  DEVICE void deliver(const SplitArguments& args, const Work& work, int row, int column) const {
-    const Problem& s = args.params.problem;
-    if (work.parts == 1) {
-      finish(args, work.sequence.batch, work.head(s, row), work.sequence.q_first + work.query(s, row),
-             column);
-      return;
+    for (int warp = 0; warp < THREADS / kWarpSize; ++warp) {
+      length_ += notes.warp_totals[warp];
+      if (warp < threadIdx.x / kWarpSize) end += notes.warp_totals[warp];
     }
-    const i64 slot = args.split.slot(s, work.item, work.kv_head, work.first_row + row);
-    *reinterpret_cast<Vector<float, 4>*>(args.split.outputs + slot * kValueDim + column) = sum;
-    if (column == 0) args.split.softmaxes[slot] = softmax;
+
+    busy_blocks_ = lesser(split_.blocks, length_ / (split_.least_keys / kGrain));
+    is_last_ = block_ >= busy_blocks_;
+    if (is_last_) return;
+    stretch_ = {edge(block_), edge(block_ + 1)};
+    if (Span{end - own, end}.contains(stretch_.begin)) {
+      notes.index = first;
+      notes.position = end - own;
+    }
+    __syncthreads();
+    next_index_ = notes.index;
+    line_.end = notes.position;
+    __syncthreads();  // The kernel's tiles take the notes' place.
   }
+
+  const Params& p_;
+  const Split& split_;
+  u32 block_;  // Within the stream.
+  int next_index_ = 0;
+  bool is_last_ = false, is_whole_ = false;
+  // The rest is for a balanced split.
+  u32 length_ = 0, busy_blocks_ = 0;
+  Span stretch_ = {}, line_ = {};  // Where this block's share lies, and where the current sequence does.
 };
 
 }  // namespace ad

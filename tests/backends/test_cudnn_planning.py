@@ -43,10 +43,11 @@ def gpu(monkeypatch):
     monkeypatch.setattr(cache, "Graph", Graph)
     monkeypatch.setattr(BACKEND, "plans", cache.PlanCache())
     monkeypatch.setattr(_route, "describe_device", lambda *_: absent_gpu(90)._replace(ordinal=0))
-    monkeypatch.setattr(_route, "_routes", {})
+    _route.forget_routes()
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
-    return state
+    yield state
+    _route.forget_routes()
 
 
 def attend(arguments, **options):

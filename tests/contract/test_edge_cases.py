@@ -214,8 +214,8 @@ def test_short_chunk_of_a_long_sequence(target):
 
 def test_ragged_decoding_over_many_rows(target):
     """One long row among more short ones than a warp has lanes."""
-    lengths = torch.cat([torch.arange(40), torch.tensor([1500])])
-    target.check(qkv(41, 2, 1, 1500, kv_heads=1, grad=False) | {"kv_lens": lengths, "return_lse": True})
+    lengths = torch.cat([torch.arange(40), torch.tensor([2500])])
+    target.check(qkv(41, 2, 1, 2500, kv_heads=1, grad=False) | {"kv_lens": lengths, "return_lse": True})
 
 
 def test_autocast(target):

@@ -92,7 +92,10 @@ class EmulatedBackend(attn_dispatch.Backend):
         with mock.patch.object(
             kernels, "load", lambda _, gpu, variants: [EmulatedKernel(v, gpu) for v in variants]
         ):
-            return self._real.prepare(dataclasses.replace(call, device=self._gpu), tensors)
+            plan = self._real.prepare(dataclasses.replace(call, device=self._gpu), tensors)
+        resized = plan.resized
+        plan.resized = lambda call, tensors: resized(dataclasses.replace(call, device=self._gpu), tensors)
+        return plan
 
 
 def _encode_tensor_map(address, shape, strides, box_rows, ordinal):

@@ -20,6 +20,19 @@ u32 load_or_zero(const void* source, bool valid) {
   return bits;
 }
 
+template <class T>
+T* opaque(T* address) {
+  return address;
+}
+
+template <class T>
+void load_from_l2(T& x, const void* source, bool valid) {
+  machine::require(!valid || uintptr_t(source) % sizeof x == 0, "misaligned load");
+  if (valid) memcpy(&x, source, sizeof x);
+}
+
+inline u64 count_arrival(u64* count) { return (*count)++; }
+
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float fast_tanh(float x) { return tanhf(x); }
 inline float to_float(Half x) { return machine::bit_cast<_Float16>(x); }

@@ -1,0 +1,83 @@
+// Results over some of a row's keys, and their sum. Parts are summed in a fixed order, so results repeat.
+#pragma once
+
+#include "split/work.cuh"
+
+namespace ad {
+
+// Four adjacent columns of one row of the output.
+struct PartialRow {
+  static constexpr int kColumns = 4, kInRow = kValueDim / kColumns;
+  static_assert(kValueDim % kColumns == 0);
+  using Sums = Vector<float, kColumns>;
+
+  RowSoftmax softmax;
+  Sums sum = {};
+
+  // Moving once to the greatest reference leaves the parts' factors independent of each other.
+  template <int kCount>
+  DEVICE void absorb(const PartialRow* others, float scale) {
+    float peak = others[0].softmax.reference;
+#pragma unroll
+    for (int n = 1; n < kCount; ++n) peak = fmaxf(peak, others[n].softmax.reference);
+    const float own = softmax.move_to(peak, scale);
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) sum.at[i] *= own;
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) {
+      const float factor = softmax.factor_from(others[n].softmax, scale);
+      softmax.sum = fmaf(others[n].softmax.sum, factor, softmax.sum);
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) sum.at[i] = fmaf(others[n].sum.at[i], factor, sum.at[i]);
+    }
+  }
+
+  DEVICE void save(const Split& split, i64 slot, int column) const {
+    *reinterpret_cast<Sums*>(split.sums(slot) + column) = sum;
+    if (column == 0) *split.softmax(slot) = softmax;
+  }
+
+  // Absorbs what every `step`-th of these items saved.
+  template <int kInFlight>
+  DEVICE void gather(const SplitArguments& args, Span items, int step, int kv_head, int row, int column) {
+    constexpr int kAtOnce = 4;
+    const Problem& s = args.params.problem;
+    const i64 slot = args.split.slot(s, items.begin, kv_head, row), jump = args.split.slot(s, step, 0, 0);
+    const float* sums = args.split.sums(slot) + column;
+    const RowSoftmax* softmaxes = args.split.softmax(slot);
+    for (int first = items.begin; first < items.end; first += kInFlight * step) {
+      PartialRow parts[kInFlight];
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) {
+        Vector<float, 2> pair = {{-infinity(), 0}};
+        load_from_l2(pair, softmaxes, first + n * step < items.end);
+        load_from_l2(parts[n].sum, sums, first + n * step < items.end);
+        parts[n].softmax = {pair.at[0], pair.at[1]};
+        softmaxes = opaque(softmaxes + jump);
+        sums = opaque(sums + jump * kValueDim);
+      }
+#pragma unroll
+      for (int n = 0; n < kInFlight; n += kAtOnce) {
+        if (first + n * step < items.end) absorb<kAtOnce>(parts + n, exponent_scale(s));
+      }
+    }
+  }
+
+  // Writes the finished row. `row` counts along q's length axis.
+  DEVICE void finish(const SplitArguments& args, int batch, int head, int row, int column) const {
+    const Problem& s = args.params.problem;
+    float normalizer = softmax.normalizer();
+    if (args.outputs.lse || args.params.in.sinks) {
+      const RowTotals totals = softmax.finish(s, load_sink(args.params, head));
+      if (column == 0) totals.save(args.outputs, s, s.lse.offset(batch, head, row));
+      normalizer = totals.normalizer;
+    }
+    Vector<Element, kColumns> out;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) out.at[i] = from_float<Element>(sum.at[i] * normalizer);
+    Element* first = static_cast<Element*>(args.outputs.out) + args.outputs.strides.offset(batch, head, row);
+    *reinterpret_cast<Vector<Element, kColumns>*>(first + column) = out;
+  }
+};
+
+}  // namespace ad

@@ -1,0 +1,105 @@
+"""Each way in which our decoding kernels share keys among blocks and join the parts again."""
+
+import pytest
+import torch
+
+from attn_dispatch import _route
+from attn_dispatch.backends.runtime import split
+
+from .. import emulator
+from ..support.cases import boundaries, packed, paged, qkv, quantized, randn
+from ..support.targets import TARGETS
+
+pytestmark = pytest.mark.parametrize(
+    "target",
+    [pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS if "flash" in t.name or "fp32" in t.name],
+    indirect=True,
+)
+
+
+@pytest.fixture(autouse=True)
+def _enough_blocks_to_split(monkeypatch):
+    monkeypatch.setattr(emulator, "MULTIPROCESSORS", 14)
+
+
+@pytest.fixture(params=["joined by a block", "merged by a kernel"])
+def _meeting(request, monkeypatch):
+    """Also balance these short rows as if they were long."""
+    monkeypatch.setattr(split, "_MOST_JOINED_BYTES", 2**30 if "block" in request.param else 0)
+    monkeypatch.setattr(split, "_SHORT_RAGGED", 0)
+    monkeypatch.setattr(split, "_SHORT_EQUAL", 0)
+    _route.forget_routes()
+    yield
+    _route.forget_routes()
+
+
+def cache(batch, kv_len, heads=4, kv_heads=2, q_len=1, dim=64):
+    return qkv(batch, heads, q_len, kv_len, dim, kv_heads=kv_heads, grad=False)
+
+
+def by_token(arguments):
+    """Put the heads of one token side by side in memory."""
+    return {name: x.transpose(1, 2).contiguous().transpose(1, 2) for name, x in arguments.items()}
+
+
+def with_lengths(lengths, **sizes):
+    return cache(len(lengths), max(lengths), **sizes) | {"kv_lens": torch.tensor(lengths)}
+
+
+def in_pages(arguments):
+    return arguments | paged(arguments["k"], arguments["v"], arguments["kv_lens"], 16)
+
+
+CASES = {
+    "more parts than loads in flight": lambda: cache(1, 9000, heads=2, kv_heads=1),
+    "equal rows that fill no whole wave": lambda: cache(9, 1100),
+    "equal rows, in several tiles of heads": lambda: cache(5, 1100, heads=71, kv_heads=1),
+    "empty rows at both ends": lambda: with_lengths([0, 0, 2500, 1, 0, 700, 17, 0]),
+    "only empty rows": lambda: cache(3, 600) | {"kv_lens": torch.zeros(3, dtype=torch.int32)},
+    "several rows for each block": lambda: with_lengths(torch.randint(400, (70,)).tolist()),
+    "more rows than a block has threads": lambda: with_lengths([*torch.randint(9, (299,)).tolist(), 600]),
+    "rows that end where blocks do": lambda: with_lengths([640] * 7),
+    "left padding, drafts and sinks": lambda: (
+        with_lengths([1500, 900, 1203], q_len=3)
+        | {"kv_starts": torch.tensor([333, 899, 0]), "causal": True, "sinks": randn(4, grad=False)}
+    ),
+    "a window": lambda: with_lengths([2000, 100, 1300]) | {"window": (700, 0)},
+    "pages": lambda: in_pages(with_lengths([1200, 5, 2000])),
+    "packed, with a sequence of no queries": lambda: (
+        packed([2, 0, 1, 3], [900, 400, 0, 1500], kv_heads=2, grad=False, tail=2)
+        | {"cu_seqlens_q": boundaries([2, 0, 1, 3]), "max_seqlen_q": 3, "causal": True}
+    ),
+    "neighbouring heads": lambda: by_token(cache(1, 1500, heads=8, kv_heads=4, dim=96)),
+    "neighbouring 8-bit heads": lambda: (
+        quantized(by_token(cache(3, 900, heads=4, kv_heads=4, dim=96)), torch.int8)
+        | {"kv_lens": torch.tensor([900, 30, 411])}
+    ),
+    "neighbouring heads with masks of their own": lambda: (
+        by_token(cache(2, 1024, heads=4, kv_heads=4, dim=32))
+        | {"mask": (torch.rand(2, 4, 1, 16) < 0.5).repeat_interleave(64, 3)}
+    ),
+}
+
+
+@pytest.mark.usefixtures("_meeting")
+@pytest.mark.parametrize("case", CASES)
+def test_matches_float64(target, case):
+    target.check(CASES[case]() | {"return_lse": True})
+
+
+def test_results_repeat_whatever_the_scratch_space_held(target, monkeypatch):
+    """Blocks count their arrivals in memory that nothing clears. It may be another call's, or anyone's."""
+    arguments = target.require(with_lengths([2500, 40, 1700]))
+    first = target.attention(**arguments)
+    scratch = torch.empty(2**20, dtype=first.dtype, device=first.device)
+    allocate = torch.Tensor.new_empty_strided
+
+    def reuse(like, shape, strides):
+        return scratch[: shape[0]] if len(shape) == 1 else allocate(like, shape, strides)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty_strided", reuse)
+    for fill in (0, 1, -1, None, None):
+        if fill is not None:
+            scratch.view(torch.int64).fill_(fill)
+        assert torch.equal(target.attention(**arguments), first)
+    assert (scratch.view(torch.int64) != -1).any()

@@ -1,0 +1,101 @@
+"""A decoding step reuses the route of the step before, and must still be what a fresh choice would give."""
+
+import pytest
+import torch
+
+import attn_dispatch
+from attn_dispatch import _route
+from attn_dispatch._transformers.forward import attention_forward
+
+from ..support.cases import qkv, randn
+from ..support.targets import TARGETS, moved
+
+pytestmark = pytest.mark.parametrize(
+    "target",
+    [pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS if "flash" in t.name or "fp32" in t.name],
+    indirect=True,
+)
+
+LENGTHS = (1, 2, 3, 4, 5, 40, 41, 42, 300, 301, 700, 6)
+OPTIONS = {
+    "plain": lambda length: {},
+    "causal": lambda length: {"causal": True},
+    "top left": lambda length: {"causal": "top_left"},
+    "an offset that follows": lambda length: {"causal": True, "q_offset": max(length - 3, 0)},
+    "an offset that stays": lambda length: {"causal": True, "q_offset": 39},
+    "a window that begins to hide keys": lambda length: {"causal": True, "window": (38, None)},
+    "left padding": lambda length: {"kv_starts": torch.tensor([0, length // 2]), "return_lse": True},
+    "alibi": lambda length: {"alibi_slopes": torch.rand(4) / 8},
+    "heads inside tokens": lambda length: {"layout": "bshd", "causal": True},
+}
+
+
+def step(length, q_len=3, **options):
+    tensors = qkv(2, 4, q_len, length, kv_heads=2, grad=False)
+    if options.get("layout"):
+        tensors = {name: x.transpose(1, 2).contiguous() for name, x in tensors.items()}
+    return tensors | options
+
+
+@pytest.fixture
+def choices(monkeypatch):
+    """The calls for which a backend was chosen afresh."""
+    made, select = [], _route.select
+    monkeypatch.setattr(_route, "select", lambda *arguments: made.append(None) or select(*arguments))
+    _route.forget_routes()
+    return made
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_matches_float64_at_each_length(target, options):
+    for length in LENGTHS:
+        target.check(step(length, **OPTIONS[options](length)))
+
+
+def test_chooses_once(target, choices):
+    for length in range(20, 40):
+        target.attention(**moved(step(length, q_len=1), target.device), causal=True, q_offset=length - 1)
+    assert len(choices) == 1
+
+
+def test_follows_a_rule_that_begins_at_some_length(target):
+    rules = [{"when": {"kv_len": {"min": 23}}, "prefer": ["math"]}, {"prefer": [target.backend]}]
+    before = attn_dispatch.stats()
+    with attn_dispatch.configure(rules=rules):
+        for length in range(20, 25):
+            attn_dispatch.attention(**moved(step(length), target.device))
+    served = {name: counts.calls - before[name].calls for name, counts in attn_dispatch.stats().items()}
+    assert (served[target.backend], served["math"]) == (3, 2)
+
+
+def test_copies_keys_whose_rows_lose_their_alignment(target):
+    target.check(step(20))
+    target.check(step(21) | {"k": randn(2, 2, 21, 65, grad=False)[..., :64]})
+
+
+@pytest.mark.parametrize(
+    ("change", "blamed"),
+    [
+        ({"v": (2, 2, 22, 64)}, "v"),
+        ({"k": (2, 2, 21, 32)}, "k"),
+        ({"k": (1, 2, 21, 64), "v": (1, 2, 21, 64)}, "k"),
+        ({"k": (2, 21, 64)}, "k"),
+        ({"q_offset": 1.5}, "q_offset"),
+    ],
+    ids=str,
+)
+def test_still_names_a_bad_argument(target, change, blamed):
+    target.check(step(20, q_offset=5))
+    change = {name: randn(*x, grad=False) if name in "kv" else x for name, x in change.items()}
+    with pytest.raises(attn_dispatch.InputError, match=f"^{blamed}:"):
+        target.attention(**moved(step(21, q_offset=5) | change, target.device))
+
+
+@pytest.mark.parametrize("q_len", [1, 3, 40])
+def test_transformers_gets_the_output_by_token(target, q_len):
+    for length in (300, 301):
+        q, k, v = moved(step(length, q_len), target.device).values()
+        with attn_dispatch.configure(backend=target.backend):
+            out, _ = attention_forward(torch.nn.Identity(), q, k, v)
+        assert out.is_contiguous()
+        assert torch.equal(out.transpose(1, 2), target.attention(q, k, v, return_lse=True)[0])
