@@ -33,6 +33,8 @@ _LONG_KEYS = 2048
 _MOST_BLOCKS_OF_ROWS = 0.75  # For each multiprocessor.
 # Memory is fastest when a block reads aligned runs of this size, for which it takes up to so many heads.
 _RUN_BYTES, _MOST_HEADS = 256, 4
+_LINE_BYTES = 128
+_BOUNDS = frozenset({"kv_starts", "q_offsets", "packed"})
 
 
 def serves(call: Call) -> bool:
@@ -63,7 +65,11 @@ def block_heads(call: Call, t: Tensors, warps: int) -> int:
     """Return how many neighbouring key heads it takes to make whole runs, as far as a block can."""
     if not call.head_dim == t.k.stride(1) < t.k.stride(2):
         return 1
-    wanted = _RUN_BYTES // math.gcd(call.head_dim * t.k.element_size(), _RUN_BYTES)
+    row_bytes = call.head_dim * t.k.element_size()
+    # Whole lines are nearly as good, and more heads in a block mean more parts of each sequence to join.
+    if row_bytes % _LINE_BYTES == 0 and call.batch * call.kv_heads < call.device.multiprocessors:
+        return 1
+    wanted = _RUN_BYTES // math.gcd(row_bytes, _RUN_BYTES)
     return math.gcd(wanted, call.kv_heads, warps, _MOST_HEADS)
 
 
@@ -75,6 +81,7 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
     defines = variant_defines(call, t)
     own = (
         ("BLOCK_ROWS", tile.rows),
+        ("MAY_HAVE_BOUNDS", not _BOUNDS.isdisjoint(call.features)),
         ("BLOCK_HEADS", heads),
         ("TILE_KEYS", tile.keys),
         ("STAGES", tile.stages),

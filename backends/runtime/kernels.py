@@ -30,7 +30,7 @@ class Variant(NamedTuple):
     source: str  # Under csrc/. `a/b.cu` defines the kernel `a_b`.
     threads: int
     shared_bytes: int
-    defines: Defines
+    defines: Defines  # The last value of a name counts.
     # It calls wait_for_previous_kernel(), so on sm_90 and later it may start before that kernel has ended.
     starts_early: bool = False
     # It uses instructions that only its own architecture has, as with sm_90a.

@@ -81,6 +81,7 @@ def variant_defines(call: Call, t: Tensors) -> Defines:
         ("ALIBI", t.alibi_slopes is not None),
         ("DROPOUT", call.dropout_p > 0),
         ("PAGED", t.block_table is not None),
+        ("MAY_HAVE_BOUNDS", True),
         ("SCALES_SCORES", tiny_scale or t.bias is not None or t.alibi_slopes is not None),
     )
 

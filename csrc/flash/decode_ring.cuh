@@ -18,6 +18,12 @@ static_assert(kTileKeys <= kWarpSize, "each lane looks up one key's page and sca
 // Where a head's rows are short or end inside a cache line, a block takes its neighbours in memory too.
 constexpr int kBlockHeads = BLOCK_HEADS, kHeadWarps = kWarps / kBlockHeads;
 
+// The warps that take the same keys of those heads are a team. If their rows make whole lines only together,
+// each warp copies some keys for all. A mask may give each of them other tiles.
+constexpr int kLineBytes = 128, kRowBytes = kHeadDim * sizeof(KvElement);
+constexpr bool kCopiesAsTeam = !kHasMask && kHeadDim == kDepth && kValueDim == kDepth &&
+                               kRowBytes % kLineBytes != 0 && kBlockHeads * kRowBytes % kLineBytes == 0;
+
 using DecodeWork = SplitWork<kRows, kTileKeys, kBlockHeads>;
 
 // Deals a head's tiles to its warps in turn, leaving out those that the mask hides from every row.
@@ -79,7 +85,7 @@ struct Stage {
   u32 k_scales = v.end(), v_scales = k_scales + kScaleBytes;
 };
 
-// Warps share nothing here, so the loop over keys has no barrier across the block.
+// Each warp has its own, so the loop over keys has no barrier across the block.
 class KeyRing {
  public:
   static constexpr int kBytes = kStages * Stage::kBytes;
@@ -108,12 +114,12 @@ class KeyRing {
 
   DEVICE Stage wait() const {
     wait_copies<kStages - 1>();
-    __syncwarp();
+    meet_copiers();
     return stage(oldest_);
   }
 
   DEVICE void refill() {
-    __syncwarp();
+    meet_copiers();
 #pragma unroll
     for (int i = 0; i + 1 < kStages; ++i) first_key_[i] = first_key_[i + 1];
     first_key_[kStages - 1] = request(oldest_);
@@ -122,6 +128,14 @@ class KeyRing {
 
  private:
   DEVICE Stage stage(int index) const { return {{base_ + index * Stage::kBytes}}; }
+
+  DEVICE void meet_copiers() const {
+    if constexpr (kCopiesAsTeam) {
+      sync_named(1 + threadIdx.x / (kBlockHeads * kWarpSize), kBlockHeads * kWarpSize);
+    } else {
+      __syncwarp();
+    }
+  }
 
   // The page table is read one tile early, so that no copy waits for it.
   DEVICE void look_ahead() {
@@ -149,18 +163,48 @@ class KeyRing {
     return first;
   }
 
+  // All lanes must call this together.
+  template <class Source>
+  DEVICE const KvElement* start_of_row(const Source& source, int first, int row) const {
+    if constexpr (!kPaged) return source.dense_row(first + row);
+    const u64 own = reinterpret_cast<u64>(source.paged_row(place_));
+    return reinterpret_cast<const KvElement*>(__shfl_sync(kAllLanes, own, row));
+  }
+
   template <class Tile, class Source>
   DEVICE void copy_rows(const Tile& tile, const Source& source, int first) const {
-    if constexpr (kPaged) {
-      const u64 own = reinterpret_cast<u64>(source.paged_row(place_));
+    if constexpr (kCopiesAsTeam) {
+      copy_for_team(tile, source, first);
+    } else if constexpr (kPaged) {
       static_assert(kTileKeys * Tile::kRun % kWarpSize == 0, "every lane must reach the shuffle");
       for_own_rows<Tile, kWarpSize>(lane_index(), [&](int row, int chunk, int step) {
-        const auto* start = reinterpret_cast<const KvElement*>(__shfl_sync(kAllLanes, own, row + step));
-        copy_row_async<Source::kWidth, true>(tile, row, chunk, step, Source::chunk_of(start, chunk),
+        const KvElement* start = Source::chunk_of(start_of_row(source, first, row + step), chunk);
+        copy_row_async<Source::kWidth, true>(tile, row, chunk, step, start,
                                              work_.keys.contains(first + row + step));
       });
     } else {
       source.template copy<kWarpSize, true>(tile, first, lane_index());
+    }
+  }
+
+  // Eight lanes take each line of a key's heads.
+  template <class Tile, class Source>
+  DEVICE void copy_for_team(const Tile& tile, const Source& source, int first) const {
+    constexpr int kLineChunks = kLineBytes / kChunkBytes, kOwnRows = kTileKeys / kBlockHeads;
+    static_assert(kOwnRows * kLineChunks % kWarpSize == 0);
+    const int own_head = threadIdx.x / kWarpSize % kBlockHeads;
+#pragma unroll
+    for (int step = 0; step < kOwnRows; step += kWarpSize / kLineChunks) {
+      const int row = own_head * kOwnRows + step + lane_index() / kLineChunks;
+      const KvElement* start = opaque(start_of_row(source, first, row));
+#pragma unroll
+      for (int line = 0; line < kBlockHeads * Tile::kChunks; line += kLineChunks) {
+        const u32 place = line + lane_index() % kLineChunks;
+        const int neighbour = int(place / Tile::kChunks) - own_head, chunk = place % Tile::kChunks;
+        const i64 offset = neighbour * source.head_stride() + chunk * (kChunkBytes / int(sizeof(KvElement)));
+        copy_async<true>(Tile{tile.base + neighbour * kWarpBytes}.address(row, chunk), start + offset,
+                         work_.keys.contains(first + row));
+      }
     }
   }
 

@@ -55,6 +55,8 @@ class KvSource {
     }
   }
 
+  DEVICE i64 head_stride() const { return strides().head; }
+  DEVICE const KvElement* dense_row(int key) const { return rows_[key]; }
   DEVICE const KvElement* paged_row(KeyPlace place) const {
     return rows_.first + (place.batch * strides().batch + place.row * strides().row);
   }

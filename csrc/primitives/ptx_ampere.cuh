@@ -37,6 +37,11 @@ DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// A barrier for some of a block's warps. __syncthreads() has number 0.
+DEVICE void sync_named(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // Loads four 8x8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool kTranspose>
 DEVICE void load_matrices(u32 (&r)[4], u32 address) {

@@ -55,20 +55,21 @@ struct Sequence {
     q_first = k_first = 0;
     q_len = s.q_rows;
     k_len = s.k_rows;
-    if (p.in.cu_seqlens_q) {
+    if (kMayHaveBounds && p.in.cu_seqlens_q) {
       q_first = boundary(p.in.cu_seqlens_q, s.cu_seqlens_q, index, s.batch, s.q_rows);
       q_len = greater(boundary(p.in.cu_seqlens_q, s.cu_seqlens_q, index + 1, s.batch, s.q_rows) - q_first, 0);
     }
-    if (p.in.cu_seqlens_k) {
+    if (kMayHaveBounds && p.in.cu_seqlens_k) {
       k_first = boundary(p.in.cu_seqlens_k, s.cu_seqlens_k, index, s.batch, s.k_rows);
       k_len = greater(boundary(p.in.cu_seqlens_k, s.cu_seqlens_k, index + 1, s.batch, s.k_rows) - k_first, 0);
     }
-    keys.begin = p.in.kv_starts ? load_clamped(p.in.kv_starts, s.kv_starts, batch, k_len) : 0;
+    keys.begin =
+        kMayHaveBounds && p.in.kv_starts ? load_clamped(p.in.kv_starts, s.kv_starts, batch, k_len) : 0;
     keys.end = p.in.kv_lens ? load_clamped(p.in.kv_lens, s.kv_lens, batch, k_len) : k_len;
     if (index != batch) keys.end = 0;
 
     i64 position = s.has_fixed_offset ? s.fixed_offset : keys.end - q_len;
-    if (p.in.q_offset) {
+    if (kMayHaveBounds && p.in.q_offset) {
       constexpr i64 kLargest = 1ll << 62;
       position =
           clamp(load_integer(p.in.q_offset, s.q_offset.dtype, batch * s.q_offset.inner), -kLargest, kLargest);

@@ -46,6 +46,9 @@ struct RowSoftmax {
   DEVICE bool is_huge(float scale) const { return !(fabsf(__fmul_rn(reference, scale)) < kHuge); }
   DEVICE float shift(float scale) const { return is_huge(scale) ? 0 : __fmul_rn(reference, scale); }
   DEVICE float pivot(float scale) const { return is_huge(scale) && reference != -infinity() ? reference : 0; }
+  DEVICE float rounding(float scale) const {
+    return is_huge(scale) ? 0 : fmaf(reference, scale, -shift(scale));
+  }
 
   // Whether scores up to `peak` need move_to() and pivot().
   DEVICE bool must_move(float peak, float scale) const {
@@ -56,24 +59,23 @@ struct RowSoftmax {
   DEVICE float move_to(float peak, float scale) {
     const RowSoftmax old = *this;
     reference = fmaxf(reference, peak);
-    const float factor = factor_from(old, scale);
+    const float gap = old.reference == -infinity() ? old.reference : old.reference - reference;
+    const float factor = fast_exp2(fmaf(gap, scale, rounding(scale) - old.rounding(scale)));
     sum *= factor;
     return factor;
   }
 
-  // Converts weights that were taken against `other`, whose reference is not greater.
-  DEVICE float factor_from(const RowSoftmax& other, float scale) const {
-    const float gap = other.reference == -infinity() ? other.reference : other.reference - reference;
-    return fast_exp2(fmaf(gap, scale, rounding(scale) - other.rounding(scale)));
-  }
-
-  // For these two, `sum` must by now cover the whole row.
+  // For the rest, `sum` must by now cover the whole row.
   DEVICE float normalizer() const { return sum == 0 ? 0 : __fdividef(1, sum); }
 
   DEVICE RowTotals finish(const Problem& s, float sink) const {
+    return finish(s, sink, rounding(exponent_scale(s)));
+  }
+
+  // `excess` is the log2 of the factor by which the weights exceed exp(score - reference).
+  DEVICE RowTotals finish(const Problem& s, float sink, float excess) const {
     if (sum == 0) return {0, 0, sink, 0};
-    const float scale = exponent_scale(s);
-    const float log2_sum = log2_of(sum) - rounding(scale);
+    const float log2_sum = log2_of(sum) - excess;
     const float lse = fmaf(reference, score_unit(s), log2_sum * kLn2);
     if (sink == -infinity()) return {reference, log2_sum, lse, normalizer()};
     const float lead = (sink - lse) * kLog2E;
@@ -86,9 +88,6 @@ struct RowSoftmax {
  private:
   // The hardware's logarithm is good to about 2^-22, far finer than half-precision inputs are.
   static DEVICE float log2_of(float x) { return sizeof(Element) == 2 ? __log2f(x) : log2f(x); }
-  DEVICE float rounding(float scale) const {
-    return is_huge(scale) ? 0 : fmaf(reference, scale, -shift(scale));
-  }
 };
 
 }  // namespace ad

@@ -26,6 +26,8 @@ constexpr bool kHasAlibi = ALIBI;
 constexpr bool kHasDropout = DROPOUT;
 constexpr bool kPaged = PAGED;
 constexpr bool kQuantized = KV_DTYPE != DTYPE;
+// Off if the call has no index tensor but kv_lens. Only decoding is short enough to be worth that variant.
+constexpr bool kMayHaveBounds = MAY_HAVE_BOUNDS;
 
 // Whether scores are multiplied by the scale one by one. Otherwise it is folded into the exponential,
 // which takes a positive scale and nothing added to the scores.

@@ -35,7 +35,9 @@ class Meeting {
 #pragma unroll
       for (int n = 0; n < kSharers; ++n) {
         const auto& result = result_of(n * Work::kHeads + team);
-        parts[n] = {result.softmax[row], reinterpret_cast<const PartialRow::Sums&>(result.sum[row][column])};
+        const RowSoftmax softmax = result.softmax[row];
+        parts[n] = {softmax, softmax.rounding(exponent_scale(s)),
+                    reinterpret_cast<const PartialRow::Sums&>(result.sum[row][column])};
       }
       whole.absorb<kSharers>(parts, exponent_scale(s));
       if (work_.is_whole()) {

@@ -12,20 +12,28 @@ struct PartialRow {
   using Sums = Vector<float, kColumns>;
 
   RowSoftmax softmax;
+  // The weights are 2^excess times exp(score - reference). A warp's have their shift's rounding here. Sums of
+  // parts have none, which makes their factors cheap.
+  float excess = 0;
   Sums sum = {};
 
-  // Moving once to the greatest reference leaves the parts' factors independent of each other.
   template <int kCount>
   DEVICE void absorb(const PartialRow* others, float scale) {
-    float peak = others[0].softmax.reference;
+    constexpr float kLowest = -0x1.fffffep127f;  // Finite, so that parts with no keys get a factor of zero.
+    float peak = fmaxf(softmax.reference, kLowest);
 #pragma unroll
-    for (int n = 1; n < kCount; ++n) peak = fmaxf(peak, others[n].softmax.reference);
-    const float own = softmax.move_to(peak, scale);
+    for (int n = 0; n < kCount; ++n) peak = fmaxf(peak, others[n].softmax.reference);
+    const auto factor_of = [&](const PartialRow& part) {
+      return fast_exp2(fmaf(part.softmax.reference - peak, scale, -part.excess));
+    };
+    const float own = factor_of(*this);
+    softmax = {peak, softmax.sum * own};
+    excess = 0;
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) sum.at[i] *= own;
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
-      const float factor = softmax.factor_from(others[n].softmax, scale);
+      const float factor = factor_of(others[n]);
       softmax.sum = fmaf(others[n].softmax.sum, factor, softmax.sum);
 #pragma unroll
       for (int i = 0; i < kColumns; ++i) sum.at[i] = fmaf(others[n].sum.at[i], factor, sum.at[i]);
@@ -49,6 +57,7 @@ struct PartialRow {
       PartialRow parts[kInFlight];
 #pragma unroll
       for (int n = 0; n < kInFlight; ++n) {
+        if (n % kAtOnce == 0 && first + n * step >= items.end) break;
         Vector<float, 2> pair = {{-infinity(), 0}};
         load_from_l2(pair, softmaxes, first + n * step < items.end);
         load_from_l2(parts[n].sum, sums, first + n * step < items.end);
@@ -68,7 +77,7 @@ struct PartialRow {
     const Problem& s = args.params.problem;
     float normalizer = softmax.normalizer();
     if (args.outputs.lse || args.params.in.sinks) {
-      const RowTotals totals = softmax.finish(s, load_sink(args.params, head));
+      const RowTotals totals = softmax.finish(s, load_sink(args.params, head), excess);
       if (column == 0) totals.save(args.outputs, s, s.lse.offset(batch, head, row));
       normalizer = totals.normalizer;
     }

@@ -37,9 +37,9 @@ def cache(batch, kv_len, heads=4, kv_heads=2, q_len=1, dim=64):
     return qkv(batch, heads, q_len, kv_len, dim, kv_heads=kv_heads, grad=False)
 
 
-def by_token(arguments):
+def by_token(arguments, names="qkv"):
     """Put the heads of one token side by side in memory."""
-    return {name: x.transpose(1, 2).contiguous().transpose(1, 2) for name, x in arguments.items()}
+    return arguments | {name: arguments[name].transpose(1, 2).contiguous().transpose(1, 2) for name in names}
 
 
 def with_lengths(lengths, **sizes):
@@ -74,6 +74,8 @@ CASES = {
         quantized(by_token(cache(3, 900, heads=4, kv_heads=4, dim=96)), torch.int8)
         | {"kv_lens": torch.tensor([900, 30, 411])}
     ),
+    "pairs of heads in pages": lambda: by_token(in_pages(with_lengths([700, 45], dim=96))),
+    "neighbouring keys, and values by head": lambda: by_token(cache(2, 300, kv_heads=4, dim=80), "k"),
     "neighbouring heads with masks of their own": lambda: (
         by_token(cache(2, 1024, heads=4, kv_heads=4, dim=32))
         | {"mask": (torch.rand(2, 4, 1, 16) < 0.5).repeat_interleave(64, 3)}

@@ -21,6 +21,8 @@ inline void copy_word_async(u32 destination, const void* source, bool valid) {
   copy_async(destination, source, valid, 4);
 }
 
+inline void sync_named(int id, int threads) { machine::meet(machine::block_barriers[id], threads); }
+
 inline void commit_copies() { ++machine::self().committed; }
 
 template <int kPending = 0>

@@ -74,7 +74,6 @@ inline void copy_bytes(u32 destination, const void* source, u32 bytes, u32 barri
 
 inline void prefetch_map(const TensorMap&) {}
 inline void publish_shared() {}
-inline void sync_named(int id, int threads) { machine::meet(machine::block_barriers[id], threads); }
 inline void arrive_named(int id, int threads) { machine::arrive(machine::block_barriers[id], threads); }
 inline bool is_elected() { return __shfl_sync(kAllLanes, 0, 0) == lane_index(); }
 
