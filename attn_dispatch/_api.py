@@ -13,7 +13,8 @@ from ._autograd import Attention
 from ._errors import InputError, unknown_word
 from ._explanation import Explanation
 from ._ops import call_op
-from ._route import run_forward, select
+from ._route import select
+from ._route_cache import run_forward
 from ._settings import active_number, get_config
 from ._shortcut import try_shortcut
 from ._validate import FLOAT_DTYPES, validate

@@ -9,7 +9,8 @@ from torch import Tensor
 from . import _settings
 from ._arguments import Gradients, Options, Tensors
 from ._errors import UnsupportedError
-from ._route import Route, find_route, run_forward
+from ._route import Route
+from ._route_cache import find_route, run_forward
 
 
 class Attention(torch.autograd.Function):

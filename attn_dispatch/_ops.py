@@ -17,7 +17,8 @@ from ._autograd import input_gradients, route_of, zeros_if_none
 from ._call import accumulator_dtype, is_inference_only
 from ._errors import UnsupportedError
 from ._layout import dense_strides, empty_dense, to_canonical, with_strides
-from ._route import INFERENCE_ONLY, find_route, run_forward
+from ._route import INFERENCE_ONLY
+from ._route_cache import find_route, run_forward
 
 _TENSOR_COUNT = len(Tensors._fields)
 _ARGUMENTS = ", ".join(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from . import _faults, _log, _registry, _settings, _stats
+from . import _faults, _log, _registry, _stats
 from ._adapt import canonical, make_plan
 from ._arguments import Gradients, Options, Tensors
 from ._backend import QuickPlan
@@ -19,31 +19,14 @@ from ._layout import dense_strides, from_canonical, is_aligned, to_canonical, wi
 from ._select import Selection, forced_backend
 from ._validate import reject, validate
 
-# Decoding makes a route for each key length, so the cache must be bounded. Rebuilding one is cheap.
-MAX_ROUTES = 2048
 LOW_BITS = 15  # Of an address: they give its alignment.
 # With these, other tensors' shapes or other axes follow the number of keys.
 _SIZED_BY_KEYS = frozenset({"mask", "bias", "packed", "paged", "int8", "float8"})
-_GROWING_FIELDS = 5  # At the start of a key.
-_OFFSET = Options._fields.index("q_offset")
 _gpu_count = functools.cache(torch.cuda.device_count)
-_deterministic_algorithms = torch._C._get_deterministic_algorithms
 
 Results = tuple[Tensor, Tensor | None, Tensor | None]
 # Takes q, k, v and their addresses. None means that the call must go the long way.
 Shortcut = Callable[[Tensor, Tensor, Tensor, tuple[int, int, int]], Tensor | None]
-
-# By a call's whole key, and also by the part of it that stays the same while a cache grows.
-_routes: dict[tuple[object, ...], "Route"] = {}
-shortcuts: dict[tuple[object, ...], Shortcut] = {}
-
-
-def forget_routes() -> None:
-    _routes.clear()
-    shortcuts.clear()
-
-
-_registry.on_change.append(forget_routes)
 
 
 def select(tensors: Tensors, options: Options, config: Config) -> tuple[Call, Tensors, Selection]:
@@ -64,8 +47,11 @@ def select(tensors: Tensors, options: Options, config: Config) -> tuple[Call, Te
 class Route:
     """Takes the caller's tensors to the chosen backend's plan, and its results back to their layout."""
 
-    def __init__(self, tensors: Tensors, options: Options, config: Config) -> None:
+    def __init__(
+        self, tensors: Tensors, options: Options, config: Config, on_set_aside: Callable[[], None]
+    ) -> None:
         _require_storage(tensors)
+        self._on_set_aside = on_set_aside
         self._options = options
         self._packed = tensors.cu_seqlens_q is not None
         self._permutes = self._packed or options.layout != "bhsd"
@@ -124,7 +110,7 @@ class Route:
             return False
         _faults.record(self.backend, self.call.kind, error, fall_back=self._may_fall_back)
         if self._may_fall_back:
-            forget_routes()
+            self._on_set_aside()
         return self._may_fall_back
 
     def forward(self, tensors: Tensors) -> Results | None:
@@ -220,59 +206,3 @@ def _require_storage(tensors: Tensors) -> None:
 
 def _like(grad: Tensor | None, source: Tensor | None) -> Tensor | None:
     return None if grad is None or source is None else grad.to(source.dtype)
-
-
-def find_route(tensors: Tensors, options: Options, settings: int) -> Route:
-    """Return the route for these arguments under the numbered settings. The key is all that a plan fixes."""
-    q, k, v = tensors[:3]
-    try:
-        # One flat tuple, with nothing for absent tensors, is the cheapest key to build, hash and compare.
-        # fmt: off
-        key: tuple[object, ...] = (
-            options, k.shape, k.stride(), v.shape, v.stride(),
-            settings, _deterministic_algorithms(), q.shape, q.stride(),
-            type(q), q.dtype, q.device, q.data_ptr() & LOW_BITS,
-            type(k), k.dtype, k.device, k.data_ptr() & LOW_BITS,
-            type(v), v.dtype, v.device, v.data_ptr() & LOW_BITS,
-        )
-        # fmt: on
-        position = 0
-        for t in tensors[3:]:
-            position += 1  # noqa: SIM113 (enumerate is slower)
-            if t is not None:
-                key += position, type(t), t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & LOW_BITS
-        route = _routes.get(key)
-    except (AttributeError, TypeError, RuntimeError):
-        validate(tensors, options)  # It names the argument that has no shape or no hash.
-        raise
-    return route or _add_route(key, tensors, options, settings)
-
-
-def _add_route(key: tuple[object, ...], tensors: Tensors, options: Options, settings: int) -> Route:
-    """Each step of decoding comes here, so it first tries to resize the route of the step before."""
-    stem = (options[:_OFFSET], options.q_offset is None, options[_OFFSET + 1 :], key[_GROWING_FIELDS:])
-    earlier = _routes.get(stem)
-    route = earlier and earlier.resized(tensors, options)
-    if route is None:
-        with torch.cuda.device_of(tensors.q):
-            route = Route(tensors, options, _settings.config_number(settings))
-    # Dropping a route may destroy a library's plan, which a graph capture does not survive.
-    if len(_routes) >= MAX_ROUTES - 1 and not (
-        tensors.q.is_cuda and torch.cuda.is_current_stream_capturing()
-    ):
-        forget_routes()
-    _routes[key] = _routes[stem] = route
-    return route
-
-
-def run_forward(tensors: Tensors, options: Options, settings: int) -> tuple[Route, Results]:
-    """Run a call on the first backend that works, on the tensors' own GPU."""
-    while True:
-        route = find_route(tensors, options, settings)
-        if route.gpu is None or route.gpu == torch._C._cuda_getDevice():
-            results = route.forward(tensors)
-        else:
-            with torch.cuda.device(route.gpu):
-                results = route.forward(tensors)
-        if results is not None:
-            return route, results

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ._arguments import Options, Tensors
-from ._route import LOW_BITS, Shortcut, find_route, shortcuts
+from ._route import LOW_BITS, Shortcut
+from ._route_cache import find_route, shortcuts
 from ._settings import active_number
 
 _any_autocast = torch._C._is_any_autocast_enabled

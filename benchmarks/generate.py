@@ -3,7 +3,8 @@
     python benchmarks/generate.py          # a GPU with 40 GB
     python benchmarks/generate.py --tiny   # anywhere, to check the script
 
-A rate is one over the median time between tokens, so the prompt's time is reported apart.
+A rate is one over the median time between tokens, so the prompt's time is reported apart. The contenders take
+turns, and each round continues at new lengths, since both we and default SDPA remember the old ones.
 """
 
 import argparse
@@ -65,13 +66,32 @@ def prompts(model, rows, length):
     return {"input_ids": tokens.to(model.device), "attention_mask": mask.long().to(model.device)}
 
 
+def race(model, rows, length, rounds, steps):
+    """Return each contender's median times for the prompt and for a step."""
+    results = {contender: [] for contender in CONTENDERS}
+    for turn in range(rounds + 1):
+        inputs = prompts(model, rows, length + turn * (steps + 1))
+        # Default SDPA is too slow to run every round, and too far behind to need it.
+        names = list(CONTENDERS) if turn % 4 == 1 or turn == 0 else list(CONTENDERS)[:2]
+        for contender in reversed(names) if turn % 2 else names:
+            results[contender].append(timed(model, contender, inputs, steps if turn else 1))
+    return {
+        name: (
+            statistics.median(prompt for prompt, _ in runs[1:]),
+            statistics.median(step for _, times in runs[1:] for step in times),
+        )
+        for name, runs in results.items()
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=16, help="decoding steps in each round")
+    parser.add_argument("--rounds", type=int, default=10, help="after one to warm up")
     parser.add_argument("--tiny", action="store_true", help="a toy model and short prompts")
     args = parser.parse_args()
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
+    if min(args.steps, args.rounds) < 1:
+        parser.error("--steps and --rounds must be at least 1")
     gpu = torch.cuda.is_available()
     if not (gpu or args.tiny):
         parser.error("the full size needs a GPU; try --tiny")
@@ -85,21 +105,13 @@ def main():
     print(f"{torch.cuda.get_device_name() if gpu else 'CPU'}, torch {torch.__version__}", flush=True)
 
     for rows, length in [(1, 20), (4, 40)] if args.tiny else [(1, 1000), (4, 4000)]:
-        inputs = prompts(model, rows, length)
-        results = {contender: [] for contender in CONTENDERS}
-        # Default SDPA plans for each new length and remembers it, so a second round would flatter it.
-        for contender in [*CONTENDERS, *list(CONTENDERS)[:2] * 3]:
-            results[contender].append(timed(model, contender, inputs, args.steps))
-        print(
-            f"\n{rows} left-padded rows of {length} tokens" if rows > 1 else f"\none row of {length} tokens"
-        )
-        step = {
-            name: statistics.median(t for _, times in runs for t in times) for name, runs in results.items()
-        }
-        for name, runs in results.items():
-            prompt = f"prompt {runs[-1][0] * 1e3:5.0f} ms" if len(runs) > 1 else " " * 15  # Only when warm.
-            speedup = step[name] / step["attn_dispatch"]
-            print(f"  {name:16} {1 / step[name]:6.1f} steps/s  {prompt}  ours is {speedup:.2f}x", flush=True)
+        results = race(model, rows, length, args.rounds, args.steps)
+        print(f"\n{rows} left-padded rows" if rows > 1 else "\none row", f"from {length} tokens")
+        for name, (prompt, step) in results.items():
+            speedup = step / results["attn_dispatch"][1]
+            print(
+                f"  {name:16} {1 / step:6.1f} steps/s  prompt {prompt * 1e3:4.0f} ms  ours is {speedup:.3f}x"
+            )
     print(
         "\nserved by", {name: counts.calls for name, counts in attn_dispatch.stats().items() if counts.calls}
     )

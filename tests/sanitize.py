@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 
 import attn_dispatch
 
+from .contract.test_decoding import CASES, CHUNKS
 from .contract.test_edge_cases import out_of_range_indices
 from .support.cases import OPTION_SETS, cases
 from .support.targets import moved
@@ -46,6 +47,8 @@ def main():
             draw()
     for arguments in list(out_of_range_indices().values())[index::count]:
         run(arguments, options.backend)
+    for make in [*CASES.values(), *CHUNKS.values()][index::count]:
+        run(make(), options.backend)
     torch.cuda.synchronize()
     print(f"{attn_dispatch.stats()[options.backend].calls} calls through {options.backend}")
 

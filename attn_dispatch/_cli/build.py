@@ -34,7 +34,9 @@ from ._output import print_json, print_table, progress_bar
 _META = torch.device("meta")
 # Kernels depend on sizes only through their tiles: one for each few queries, then a small and a large one.
 _QUERY_LENGTHS = (*range(1, 18), 64, 256, 4096)
-_BATCHES = (1, 64)
+_BATCHES = (1, 4, 16, 64, 256, 4096)
+# Short ones have kernels of their own, and a bias is read in pairs where its rows are even.
+_KEY_LENGTHS = (64, 65, 4096, 4097)
 _COMMON_HEAD_DIMS, _COMMON_GROUPS = (64, 128), (1, 4)
 
 
@@ -110,17 +112,25 @@ def _wanted_variants(arguments: argparse.Namespace) -> dict[Any, str]:
     found: dict[Any, str] = {}
     chosen = set()
     for workload in _workloads(given_shape(arguments)):
-        given = defaults | described_call(workload, _META, arguments) | {"backend": arguments.backend}
-        call, tensors, selection = select(*_gather(*given.values()), get_config())
-        explanation = selection.explain()
-        backend = _registry.load(explanation.backend or selection.choose()[0].name)
-        chosen.add(backend.name)
-        if hasattr(backend, "passes"):
-            make_plan(_Recorder(backend, found), call, tensors)
+        for form in _forms(described_call(workload, _META, arguments), workload.q[0]):
+            given = defaults | form | {"backend": arguments.backend}
+            call, tensors, selection = select(*_gather(*given.values()), get_config())
+            explanation = selection.explain()
+            backend = _registry.load(explanation.backend or selection.choose()[0].name)
+            chosen.add(backend.name)
+            if hasattr(backend, "passes"):
+                make_plan(_Recorder(backend, found), call, tensors)
     if not found:
         names = " or ".join(sorted(chosen))
         raise UnsupportedError(f"these calls go to {names} on that GPU, which has nothing to compile")
     return found
+
+
+def _forms(call: dict[str, Any], batch: int) -> Iterator[dict[str, Any]]:
+    """Decoding kernels also depend on whether a token's heads are neighbours, and on left padding."""
+    for keys in (call["k"], call["k"].contiguous()):
+        yield call | {"k": keys}
+        yield call | {"k": keys, "kv_starts": torch.empty(batch, dtype=torch.int32, device=_META)}
 
 
 def _workloads(given: Workload | None) -> Iterator[Workload]:
@@ -135,8 +145,7 @@ def _workloads(given: Workload | None) -> Iterator[Workload]:
     for train in {given.train, False}:
         for batch in _BATCHES:
             for q_len in _QUERY_LENGTHS:
-                # A bias is read in pairs where its rows are even.
-                for kv_len in (q_len,) if given.mask == "documents" else (4096, 4097):
+                for kv_len in (q_len,) if given.mask == "documents" else _KEY_LENGTHS:
                     sizes = {"q": (batch, heads, q_len, dim), "kv": (given.kv[0], kv_len), "train": train}
                     yield given.model_copy(update=sizes)
 

@@ -12,7 +12,7 @@ from .._arguments import Gradients, Options, Tensors
 from .._autograd import input_gradients
 from .._call import accumulator_dtype
 from .._layout import empty_dense
-from .._route import find_route, run_forward
+from .._route_cache import find_route, run_forward
 from ._shards import Shards
 
 # A backward pass needs each row's sum(d_out * out). These backends take it from the `out` that they are

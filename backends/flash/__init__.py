@@ -10,8 +10,10 @@ from attn_dispatch._call import FEATURES, Call
 from attn_dispatch._device import Device
 
 from ..runtime import kernels, params
+from ..runtime.merge import RAGGED
 from ..runtime.passes import BackwardPass, ForwardPass, KernelPlan
-from . import decode, hopper
+from ..runtime.split import MAX_QUERIES
+from . import decode, few_queries, hopper
 from .backward import Backward
 from .forward import Forward
 from .hopper_forward import MAX_HEAD_DIM, HopperForward
@@ -55,9 +57,22 @@ class FlashBackend(Backend):
 
 
 def _forward_pass(call: Call, tensors: Tensors) -> ForwardPass:
+    on_hopper = hopper.serves(call, tensors)
     if decode.serves(call):
-        return decode.decode_pass(call, tensors)
-    return HopperForward(call, tensors) if hopper.serves(call, tensors) else Forward(call, tensors)
+        outgrown = on_hopper and _outgrows_decoding(call, tensors)
+        return HopperForward(call, tensors) if outgrown else decode.decode_pass(call, tensors)
+    if on_hopper and (not hopper.is_too_short(call) or few_queries.share_work(call, tensors).heads > 1):
+        return HopperForward(call, tensors)
+    return Forward(call, tensors)
+
+
+def _outgrows_decoding(call: Call, tensors: Tensors) -> bool:
+    """Tell whether Hopper's forward pass is faster for a call that the decoding kernel would take."""
+    if call.q_len > MAX_QUERIES:
+        return "packed" not in call.features
+    # Either is bound by its reads of the keys. Only the decoding kernel balances rows of unequal length.
+    hopper_reads = few_queries.tiles_of_group(call, few_queries.share_work(call, tensors).heads)
+    return hopper_reads < decode.tiles_of_group(call) and RAGGED.isdisjoint(call.features)
 
 
 BACKEND = FlashBackend()

@@ -45,7 +45,8 @@ class _KeyPass:
 
 class Backward:
     def __init__(self, call: Call, t: Tensors) -> None:
-        self._tile = tile = HopperKeyPass(call) if hopper.serves(call, t) else _KeyPass(call)
+        on_hopper = hopper.serves(call, t) and not hopper.is_too_short(call)
+        self._tile = tile = HopperKeyPass(call) if on_hopper else _KeyPass(call)
         self._deterministic = "deterministic" in call.features
         self._sums_in_tile = tile.queries * call.head_dim
         self._layout = BackwardLayout(call, t, tile.queries, tile.keys, tile.resident)

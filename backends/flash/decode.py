@@ -7,8 +7,9 @@ from attn_dispatch._arguments import Tensors
 from attn_dispatch._call import Call
 
 from ..runtime.kernels import Variant
-from ..runtime.params import round_up, variant_defines
-from ..runtime.split import MAX_QUERIES, SplitForward, SplitKernel, merge_variant
+from ..runtime.merge import merge_variant
+from ..runtime.params import ceil_div, round_up, variant_defines
+from ..runtime.split import MAX_QUERIES, SplitForward, SplitKernel
 from .tiles import WIDEST_HEAD, blocks_that_fit
 
 
@@ -27,6 +28,7 @@ class DecodeTile(NamedTuple):
         return self.warps * max(ring, result)
 
 
+_WARP_ROWS = _TILE_KEYS = 16
 # A short chunk of a long sequence has too few tiles of queries to fill the GPU, so it splits keys too.
 # This kernel computes at about a quarter of the others' rate, which bounds how many rows may come here.
 _LONG_KEYS = 2048
@@ -40,24 +42,37 @@ _BOUNDS = frozenset({"kv_starts", "q_offsets", "packed"})
 def serves(call: Call) -> bool:
     if call.dropout_p or max(call.head_dim, call.value_dim) > WIDEST_HEAD:
         return False
-    blocks = call.batch * call.heads * call.q_len / _tile_rows(call)
     return call.q_len <= MAX_QUERIES or (
         call.kv_len >= max(_LONG_KEYS, 8 * call.q_len)
         and call.left is None
-        and blocks <= _MOST_BLOCKS_OF_ROWS * call.device.multiprocessors
+        and call.batch * call.kv_heads * tiles_of_group(call)
+        <= _MOST_BLOCKS_OF_ROWS * call.device.multiprocessors
     )
 
 
-def _tile_rows(call: Call) -> int:
-    many = call.q_len * call.heads // call.kv_heads > 16
-    return 32 if many and max(call.head_dim, call.value_dim) <= 128 else 16
+def tiles_of_group(call: Call) -> int:
+    """Return how many tiles of the largest size read each key."""
+    return ceil_div(call.q_len * call.heads // call.kv_heads, _most_rows(call))
+
+
+def _most_rows(call: Call) -> int:
+    return 2 * _WARP_ROWS if max(call.head_dim, call.value_dim) <= 128 else _WARP_ROWS
 
 
 def decode_tile(call: Call, element_bytes: int) -> DecodeTile:
-    """Fill shared memory with loads in flight: about 128 KB on each multiprocessor reach memory's speed."""
+    """Fill shared memory with loads in flight: about 128 KB on each multiprocessor reach memory's speed.
+
+    The number of keys plays no part, so that a growing cache never stops to compile.
+    """
+    small_tiles = ceil_div(call.q_len * call.heads // call.kv_heads, _WARP_ROWS)
+    waves = call.batch * call.kv_heads * small_tiles / call.device.multiprocessors
+    # A few small tiles give more blocks, and so fewer parts to join, for the price of reading the keys again.
+    rows = _WARP_ROWS if small_tiles == 1 or (small_tiles <= 3 and waves <= 1) else _most_rows(call)
     stages = 2 if (call.head_dim + call.value_dim) * element_bytes >= 512 else 3
-    shapes = ((8, stages, 1), (8, 2, 1), (4, 3, 2), (4, 2, 2), (2, 2, 2))
-    tiles = [DecodeTile(_tile_rows(call), 16, *shape) for shape in shapes]
+    large, small = ((8, stages, 1), (8, 2, 1)), ((4, 3, 2), (4, 2, 2), (2, 2, 2))
+    # Where blocks follow each other, two at a time hide each other's start and end.
+    shapes = small if waves * _WARP_ROWS / rows >= 2 else large + small
+    tiles = [DecodeTile(rows, _TILE_KEYS, *shape) for shape in shapes]
     return next(tile for tile in tiles if blocks_that_fit(tile.shared_bytes(call, element_bytes), call))
 
 

@@ -1,6 +1,5 @@
 """What the Hopper passes share: which calls they serve, and how their persistent kernels are launched."""
 
-import struct
 from collections.abc import Iterable
 
 import torch
@@ -10,7 +9,7 @@ from attn_dispatch._arguments import Tensors
 from attn_dispatch._call import Call
 
 from ..runtime.driver import Kernel
-from ..runtime.params import Schedule, round_up
+from ..runtime.params import POINTER, Schedule, address, round_up
 from ..runtime.tensor_map import MAP_ALIGNMENT, MAX_STRIDE_BYTES, PANEL_COLUMNS, tensor_map
 from .tiles import ELEMENT_BYTES
 
@@ -18,8 +17,7 @@ GROUP_THREADS, GROUP_ROWS = 128, 64
 # Barriers, tile notes and items, after the tiles in shared memory.
 CONTROL_BYTES = 1024
 
-_COUNTER = struct.Struct("Q")
-_NO_COUNTER = _COUNTER.pack(0)
+_SHORT_QUERIES, _SHORT_KEYS, _SHORT_HEAD_DIM = 64, 320, 64
 # With any of these, some tiles take much longer than others.
 _UNEVEN = frozenset({"causal", "window", "mask", "kv_starts", "kv_lens", "packed"})
 
@@ -34,6 +32,15 @@ def serves(call: Call, t: Tensors) -> bool:
     )
 
 
+def is_too_short(call: Call) -> bool:
+    """Tell whether most of the tiles would be empty, so that mma.sync's many small blocks are faster."""
+    return (
+        call.q_len <= _SHORT_QUERIES
+        and call.kv_len <= _SHORT_KEYS
+        and max(call.head_dim, call.value_dim) <= _SHORT_HEAD_DIM
+    )
+
+
 def row_bytes(columns: int) -> int:
     return ELEMENT_BYTES * round_up(columns, PANEL_COLUMNS)
 
@@ -41,15 +48,16 @@ def row_bytes(columns: int) -> int:
 class PersistentLaunch:
     """Launches a block on each multiprocessor, to share the schedule's items."""
 
-    def __init__(self, call: Call, schedule: Schedule) -> None:
-        self._blocks = min(schedule.blocks, call.device.multiprocessors)
+    def __init__(self, call: Call, schedule: Schedule, parts: int = 1) -> None:
+        items = schedule.blocks * parts
+        self._blocks = min(items, call.device.multiprocessors)
         self._schedule = schedule.pack()
-        self._counted = schedule.blocks > self._blocks and not _UNEVEN.isdisjoint(call.features)
+        self._counted = items > self._blocks and not _UNEVEN.isdisjoint(call.features)
         self._device = call.torch_device
 
     def run(self, kernel: Kernel, boxes: Iterable[tuple[Tensor, int]], arguments: bytes) -> None:
         """The kernel takes a map for each (tensor, box height), `arguments`, the schedule and a counter."""
         counter = torch.zeros(1, dtype=torch.int32, device=self._device) if self._counted else None
-        ticket = _NO_COUNTER if counter is None else _COUNTER.pack(counter.data_ptr())
+        ticket = POINTER.pack(address(counter))
         packed = b"".join([*[tensor_map(*box) for box in boxes], arguments, self._schedule, ticket])
         kernel.launch(self._blocks, packed + bytes(-len(packed) % MAP_ALIGNMENT))

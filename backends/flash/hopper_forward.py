@@ -8,8 +8,10 @@ from attn_dispatch._call import Call
 
 from ..runtime.kernels import Variant
 from ..runtime.mask_map import CLASSIFY, NO_MAP, map_tiles
-from ..runtime.params import ceil_div, query_schedule, round_up, variant_defines
+from ..runtime.merge import WHOLE, lay_out_parts, merge_variant
+from ..runtime.params import POINTER, ceil_div, query_schedule, round_up, variant_defines
 from ..runtime.passes import ForwardPass, Kernels
+from .few_queries import ALONE, share_work
 from .hopper import CONTROL_BYTES, GROUP_ROWS, GROUP_THREADS, PersistentLaunch, row_bytes
 from .tiles import ELEMENT_BYTES
 
@@ -17,7 +19,7 @@ MAX_HEAD_DIM = 512
 # A warpgroup's registers hold this many columns of the output. Wider values take a launch for each slice.
 _WIDEST_SLICE = 256
 _PRODUCER_REGISTERS = 40
-_POINTER = struct.Struct("Q")
+_HEAD_SHIFT = struct.Struct("Q")
 
 
 class HopperTile(NamedTuple):
@@ -49,9 +51,10 @@ _NOT_FOR_THREE_GROUPS = frozenset({"causal", "window", "mask", "bias", "dropout"
 _SMALL = [HopperTile(2, keys, query_stages=1) for keys in (64, 48, 32)]
 
 
-def hopper_tile(call: Call, value_dim: int) -> HopperTile:
+def hopper_tile(call: Call, value_dim: int, few_queries: bool) -> HopperTile:
     if (
-        max(call.head_dim, value_dim) <= 64
+        not few_queries
+        and max(call.head_dim, value_dim) <= 64
         and call.q_len >= _THREE_GROUPS_FROM_QUERIES
         and _NOT_FOR_THREE_GROUPS.isdisjoint(call.features)
     ):
@@ -68,8 +71,13 @@ class HopperForward(ForwardPass):
         slices = ceil_div(call.value_dim, _WIDEST_SLICE)
         self._width = ceil_div(call.value_dim, 8 * slices) * 8
         self._starts = [min(index * self._width, call.value_dim - self._width) for index in range(slices)]
-        self._tile = tile = hopper_tile(call, self._width)
-        self._launch = PersistentLaunch(call, query_schedule(call, t, tile.queries))
+        sharing = share_work(call, t) if slices == 1 else ALONE
+        self._tile = tile = hopper_tile(call, self._width, sharing != ALONE)
+        self._head_rows = tile.queries // sharing.heads
+        schedule = query_schedule(call, t, self._head_rows, sharing.heads)
+        self._launch = PersistentLaunch(call, schedule, sharing.parts)
+        self._parts = lay_out_parts(call, sharing.parts) if sharing.parts > 1 else WHOLE
+        self._head_shift = _HEAD_SHIFT.pack(sharing.heads.bit_length() - 1)
         shared_bytes = tile.shared_bytes(call.head_dim, self._width)
         staging = ELEMENT_BYTES * tile.queries * round_up(self._width, 16)
         stages_output = shared_bytes + staging <= call.device.shared_memory
@@ -77,6 +85,7 @@ class HopperForward(ForwardPass):
             variant_defines(call, t),
             VALUE_DIM=self._width,
             BLOCK_KEYS=tile.keys,
+            FEW_QUERIES=sharing != ALONE,
             STAGES=tile.stages,
             QUERY_STAGES=tile.query_stages,
             STAGES_OUTPUT=stages_output,
@@ -92,19 +101,26 @@ class HopperForward(ForwardPass):
                 arch_specific=True,
             )
         }
+        if sharing != ALONE:  # Even with one part, so that a growing cache never stops to compile.
+            self.variants["merge"] = merge_variant(variant_defines(call, t))
         if t.mask is not None:
             self.variants["classify"] = CLASSIFY
 
     def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
         t, tile = tensors, self._tile
         _kinds, tile_map = (
-            NO_MAP if t.mask is None else map_tiles(loaded["classify"], t.mask, tile.queries, tile.keys)
+            NO_MAP if t.mask is None else map_tiles(loaded["classify"], t.mask, self._head_rows, tile.keys)
         )
+        _scratch, split = self._parts.allocate(t.q)
         for start in self._starts:
             v, own_outputs = t.v, outputs
             if len(self._starts) > 1:
                 v = v.narrow(3, start, self._width)
-                out = _POINTER.unpack_from(outputs)[0] + ELEMENT_BYTES * start
-                own_outputs = _POINTER.pack(out) + outputs[_POINTER.size :]
-            boxes = ((t.q, tile.queries), (t.k, tile.keys), (v, tile.keys))
-            self._launch.run(loaded["forward"], boxes, params + own_outputs + tile_map)
+                out = POINTER.unpack_from(outputs)[0] + ELEMENT_BYTES * start
+                own_outputs = POINTER.pack(out) + outputs[POINTER.size :]
+            boxes = ((t.q, self._head_rows), (t.k, tile.keys), (v, tile.keys))
+            self._launch.run(
+                loaded["forward"], boxes, params + own_outputs + split + self._head_shift + tile_map
+            )
+        if self._parts.merge_blocks:
+            loaded["merge"].launch(self._parts.merge_blocks, params + outputs + split)

@@ -6,8 +6,9 @@ from attn_dispatch._arguments import Tensors
 from attn_dispatch._call import Call
 
 from ..runtime.kernels import Variant
+from ..runtime.merge import merge_variant
 from ..runtime.params import round_up, variant_defines
-from ..runtime.split import MAX_QUERIES, SplitForward, SplitKernel, merge_variant
+from ..runtime.split import MAX_QUERIES, SplitForward, SplitKernel
 
 _WARP_SIZE = 32
 _FEWEST_TEAM_LANES = 8
@@ -38,9 +39,8 @@ def decode_tile(call: Call, element_bytes: int) -> DecodeTile:
     rows = min(_power_of_two(call.q_len * call.heads // call.kv_heads), 64 // columns)
     lanes = max(width // columns, _FEWEST_TEAM_LANES)
     keys = min(_LANE_BYTES // (columns * element_bytes), 32 // rows)
-    # Without dp4a, the planes of q take a register for each byte.
-    unpacks = "int8" in call.features and call.device.arch < 61
-    resident = 3 if rows * columns <= 32 and not unpacks else 2
+    # sm_60's code needs a few more registers than three blocks leave it, and many more without dp4a.
+    resident = 3 if rows * columns <= 32 and call.device.arch >= 61 else 2
     return DecodeTile(rows, lanes, keys, min(columns * element_bytes, 16), resident=resident)
 
 

@@ -33,6 +33,7 @@ _OPEN = 2**62 - 1  # A window side that hides nothing, and still adds to any pos
 # What the streams of one section of the schedule may read: well under the L2 cache of a large GPU.
 _SECTION_BYTES = 12 * 2**20
 
+POINTER = struct.Struct("Q")
 PROBLEM = struct.Struct("18q8q" + "2qi4x" * 8 + "4q" + "9i2I2iI4f")
 _STRIDES = struct.Struct("3q")
 _SCHEDULE = struct.Struct("4i")
@@ -172,11 +173,11 @@ class Schedule(NamedTuple):
         return _SCHEDULE.pack(*self)
 
 
-def query_schedule(call: Call, t: Tensors, tile: int) -> Schedule:
+def query_schedule(call: Call, t: Tensors, tile: int, tile_heads: int = 1) -> Schedule:
     """Schedule blocks that own queries and walk over keys. Heads that share keys stay in one section."""
     walked = call.kv_len * (call.head_dim + call.value_dim) * t.k.element_size()
-    section = max(_SECTION_BYTES // walked, 1) * (call.heads // call.kv_heads)
-    return _schedule(call, t.q, tile, call.heads, section)
+    packs = ceil_div(call.heads // call.kv_heads, tile_heads)
+    return _schedule(call, t.q, tile, call.kv_heads * packs, max(_SECTION_BYTES // walked, 1) * packs)
 
 
 def key_schedule(call: Call, t: Tensors, tile: int, heads: int) -> Schedule:

@@ -1,4 +1,4 @@
-"""The host's side of split-KV kernels (csrc/split/): how many blocks, their scratch space, and the merge."""
+"""The host's side of the decoding kernels (csrc/split/): how many blocks share the keys, and how."""
 
 import struct
 from typing import NamedTuple
@@ -9,20 +9,15 @@ from attn_dispatch._arguments import Tensors
 from attn_dispatch._backend import Launcher
 from attn_dispatch._call import Call
 
-from .kernels import Defines, Variant
+from .kernels import Variant
+from .merge import FLOAT_BYTES, RAGGED, SPLIT, lay_out_parts
 from .params import MAX_LENGTH, PROBLEM, ceil_div
 from .passes import ForwardPass, Kernels, OutputForm
 
 MAX_QUERIES = 16
 
-_POINTER = struct.Struct("Q")
-_SPLIT = struct.Struct("2q5i3?x")  # After the pointer to scratch space.
 # All of `SplitArguments`, for a call with no inputs but q, k and v, and no LSE.
-_PLAIN_ARGUMENTS = struct.Struct(f"3Q{len(Tensors._fields) * 8 - 24}x{PROBLEM.size}sQ16x24sQ{_SPLIT.size}s")
-_MERGE_THREADS = 128
-_PARTIAL_ROW_BYTES = 32
-_FLOAT_BYTES, _SOFTMAX_BYTES, _MEETING_BYTES = 4, 8, 8
-_RAGGED = frozenset({"kv_lens", "kv_starts", "q_offsets", "packed"})
+_PLAIN_ARGUMENTS = struct.Struct(f"3Q{len(Tensors._fields) * 8 - 24}x{PROBLEM.size}sQ16x24sQ{SPLIT.size}s")
 # Every block reads all sequences' lengths. Past this many that costs more than balance gains.
 _MAX_BALANCED_SEQUENCES = 1024
 # In multiples of a kernel's `least_keys`: what it costs a block to go on to another sequence, and the longest
@@ -47,11 +42,6 @@ class SplitKernel(NamedTuple):
     least_keys: int  # A part is worth a block from this many keys on.
 
 
-def merge_variant(defines: Defines) -> Variant:
-    shared_bytes = _MERGE_THREADS * _PARTIAL_ROW_BYTES
-    return Variant("split/merge.cu", _MERGE_THREADS, shared_bytes, defines, starts_early=True)
-
-
 def share_keys(call: Call, t: Tensors, kernel: SplitKernel, streams: int) -> tuple[int, bool]:
     """Return a stream's blocks, and whether they share all sequences rather than each having that many."""
     keys = call.kv_len
@@ -65,7 +55,7 @@ def share_keys(call: Call, t: Tensors, kernel: SplitKernel, streams: int) -> tup
     line = call.batch * (max(call.kv_len, t.k.shape[2]) + (_GAP + 1) * kernel.least_keys)
     if min(wave, call.batch) == 1 or call.batch > _MAX_BALANCED_SEQUENCES or line > MAX_LENGTH:
         return each, False
-    if not _RAGGED.isdisjoint(call.features):
+    if not RAGGED.isdisjoint(call.features):
         balances = most > _SHORT_RAGGED * each
     else:
         blocks = each * call.batch * streams
@@ -90,30 +80,16 @@ class SplitForward(ForwardPass):
         blocks, balanced = share_keys(call, t, kernel, streams)
         self._blocks = streams * (blocks if balanced else blocks * call.batch)
 
-        splits, packed = balanced or blocks > 1, "packed" in call.features
-        part_bytes = kernel.heads * min(rows, kernel.rows) * call.value_dim * _FLOAT_BYTES
+        part_bytes = kernel.heads * min(rows, kernel.rows) * call.value_dim * FLOAT_BYTES
         limit = _MOST_JOINED_BYTES * (min(call.batch, _RARE) if balanced else 1)
-        # The merge also writes the zeros of tokens that belong to no sequence.
-        joins = blocks * part_bytes <= limit and not packed
-        self._merge_blocks = t.q.numel() // call.head_dim if packed or (splits and not joins) else 0
-
-        slots = (blocks + call.batch if balanced else blocks * call.batch) * call.kv_heads * rows
-        softmaxes_at = slots * call.value_dim * _FLOAT_BYTES
-        meetings_at = softmaxes_at + slots * _SOFTMAX_BYTES
-        size = meetings_at + call.batch * streams * _MEETING_BYTES
-        self._scratch = (size // call.dtype.itemsize,) if splits else None
-        ragged = not _RAGGED.isdisjoint(call.features)
-        self._split = _SPLIT.pack(
-            softmaxes_at,
-            meetings_at,
+        self._parts = lay_out_parts(
+            call,
             blocks,
-            kernel.least_keys,
-            _GAP * kernel.least_keys,
-            rows,
-            streams,
-            balanced,
-            ragged,
-            joins,
+            balanced=balanced,
+            joins=blocks * part_bytes <= limit and "packed" not in call.features,
+            streams=streams,
+            least_keys=kernel.least_keys,
+            gap_keys=_GAP * kernel.least_keys,
         )
 
     def resized(self, call: Call, tensors: Tensors) -> ForwardPass | None:
@@ -121,8 +97,8 @@ class SplitForward(ForwardPass):
 
     def launcher(self, loaded: Kernels, problem: bytes, output: OutputForm) -> Launcher:
         shape, strides, packed_strides = output
-        scratch_shape, split, pack = self._scratch, self._split, _PLAIN_ARGUMENTS.pack
-        launch, blocks, merge_blocks = loaded["split"].launch, self._blocks, self._merge_blocks
+        scratch_shape, split, merge_blocks = self._parts
+        launch, blocks, pack = loaded["split"].launch, self._blocks, _PLAIN_ARGUMENTS.pack
 
         def run(q: Tensor, addresses: tuple[int, int, int]) -> Tensor:
             out = q.new_empty_strided(shape, strides)
@@ -137,10 +113,8 @@ class SplitForward(ForwardPass):
         return run
 
     def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
-        # Allocated as the output just was: between a model's layers, code that has not run lately is slow.
-        scratch = tensors.q.new_empty_strided(self._scratch, (1,)) if self._scratch else None
-        start = _POINTER.pack(0 if scratch is None else scratch.data_ptr())
-        arguments = params + outputs + start + self._split
+        _scratch, split = self._parts.allocate(tensors.q)
+        arguments = params + outputs + split
         loaded["split"].launch(self._blocks, arguments)
-        if self._merge_blocks:
-            loaded["merge"].launch(self._merge_blocks, arguments)
+        if self._parts.merge_blocks:
+            loaded["merge"].launch(self._parts.merge_blocks, arguments)

@@ -26,8 +26,6 @@ struct LaneRow {
   bool exists;
   Span keys;
 
-  LaneRow() = default;
-
   DEVICE LaneRow(const DecodeWork& work, int r) {
     exists = lane_row() + row_step(r) < work.rows();
     const int row = exists ? lane_row() + row_step(r) : 0;
@@ -38,20 +36,20 @@ struct LaneRow {
   }
 };
 
-DEVICE Fragments<kRows, kDepth> load_queries(const Params& p, const Sequence& sequence,
-                                             const LaneRow (&rows)[Scores::kLaneRows]) {
+DEVICE Fragments<kRows, kDepth> load_queries(const Params& p, const DecodeWork& work) {
+  const Sequence& sequence = work.sequence;
   Fragments<kRows, kDepth> q;
 #pragma unroll
   for (int r = 0; r < Scores::kLaneRows; ++r) {
-    const auto head =
-        rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, rows[r].head, sequence.q_first);
+    const LaneRow row(work, r);
+    const auto head = rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, row.head, sequence.q_first);
     const int own = kQuantized ? 2 * lane_column() : lane_column();
-    const Element* row = opaque(head[rows[r].query] + own);
+    const Element* start = opaque(head[row.query] + own);
 #pragma unroll
     for (int k = 0; k < kDepth / 16; ++k) {
       const auto pair = [&](int step) {
         const bool inside = k * 16 + 16 <= kHeadDim || k * 16 + own + step < kHeadDim;
-        return load_or_zero<sizeof(u32)>(row + k * 16 + step, rows[r].exists && inside);
+        return load_or_zero<sizeof(u32)>(start + k * 16 + step, row.exists && inside);
       };
       u32 &low = q.block[r / 2][k][r % 2], &high = q.block[r / 2][k][r % 2 + 2];
       if constexpr (kQuantized) {
@@ -77,15 +75,16 @@ DEVICE void load_scales(float (&scales)[Scores::kLaneColumns], u32 address) {
 }
 
 // ScoreTile's work, for rows that differ in head.
-DEVICE void prepare_scores(Scores& scores, const Params& p, const Sequence& sequence,
-                           const LaneRow (&rows)[Scores::kLaneRows], int first_key) {
+DEVICE void prepare_scores(Scores& scores, const Params& p, const DecodeWork& work, int first_key) {
+  const Sequence& sequence = work.sequence;
   constexpr bool kIsPlain = !kHasMask && !kHasSoftcap && !kScalesScores;
   if (kIsPlain && sequence.sees_all({0, sequence.q_len}, {first_key, first_key + kTileKeys})) return;
   const int key = first_key + lane_column();
 #pragma unroll
   for (int r = 0; r < Scores::kLaneRows; ++r) {
-    const HeadScores head(p, sequence.batch, rows[r].head);
-    const int query = rows[r].query;
+    const LaneRow row(work, r);
+    const HeadScores head(p, sequence.batch, row.head);
+    const int query = row.query;
 #pragma unroll
     for (int c = 0; c < Scores::kLaneColumns; ++c) {
       const int step = column_step(c);
@@ -93,20 +92,20 @@ DEVICE void prepare_scores(Scores& scores, const Params& p, const Sequence& sequ
       const float bias = kHasBias ? to_float(head.bias.at(query, key, step)) : 0;
       const float score = head.score(p.problem, raw, bias, HeadScores::distance(sequence, query, key + step));
       const bool unmasked = !kHasMask || head.mask.at(query, key, step);
-      scores.at(r, c) = unmasked && rows[r].keys.contains(key + step) ? score : -infinity();
+      scores.at(r, c) = unmasked && row.keys.contains(key + step) ? score : -infinity();
     }
   }
 }
 
-DEVICE void leave(WarpResult& result, const LaneRow (&rows)[Scores::kLaneRows],
-                  const WarpSoftmax<kRows>& softmax, const Output& output, float unit) {
+DEVICE void leave(WarpResult& result, int rows, const WarpSoftmax<kRows>& softmax, const Output& output,
+                  float unit) {
   // These two of a lane's columns are neighbours in the output.
   constexpr int kPartner = kQuantized ? 2 : 1;
 #pragma unroll
   for (int r = 0; r < Scores::kLaneRows; ++r) {
     const int row = lane_row() + row_step(r);
     const RowSoftmax whole = softmax.whole_row(r);
-    if (!rows[r].exists) continue;
+    if (row >= rows) continue;
     if (lane_column() == 0) result.softmax[row] = whole;
 #pragma unroll
     for (int c = 0; c < Output::kLaneColumns; ++c) {
@@ -122,13 +121,10 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work) {
   const Params& p = args.params;
   KeyRing ring(args, work);
   Meeting<DecodeWork> meeting(args, work);
-  LaneRow rows[Scores::kLaneRows];
   Fragments<kRows, kDepth> q;
   wait_for_previous_kernel();
   ring.fill([&] {
-#pragma unroll
-    for (int r = 0; r < Scores::kLaneRows; ++r) rows[r] = LaneRow(work, r);
-    q = load_queries(p, work.sequence, rows);
+    q = load_queries(p, work);
     meeting.look();
   });
   meeting.open();
@@ -150,7 +146,7 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work) {
     } else {
       multiply_add<kDepth>(scores, q, right_transposed(stage.k));
     }
-    prepare_scores(scores, p, work.sequence, rows, ring.first_key());
+    prepare_scores(scores, p, work, ring.first_key());
     softmax.weigh(scores, [&](const auto& factor) { output.scale_rows(factor); });
     if constexpr (kQuantized) {
       load_scales(scales, stage.v_scales);
@@ -161,7 +157,7 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work) {
     }
   }
   if (work.is_last()) let_next_kernel_start();
-  leave(result_of(warp_index()), rows, softmax, output, value_unit.unit());
+  leave(result_of(warp_index()), work.rows(), softmax, output, value_unit.unit());
   meeting.deliver(result_of);
 }
 

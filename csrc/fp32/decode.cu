@@ -218,13 +218,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fp32_decode(const SplitArguments args) {
   DecodeWork work(args);
   for_each_sequence(args.split, work, [&] {
-    Meeting<DecodeWork> meeting(args, work);
-    meeting.look();
-    meeting.open();
     const int warp = warp_index(), first_key = work.keys.begin + warp * kStepKeys;
     LaneOutput output;
     if (first_key < work.keys.end) attend(args, work, first_key, output);
+    Meeting<DecodeWork> meeting(args, work);
+    meeting.look();  // Any earlier, it would take registers from the loop.
     output.leave(result_of(warp));
+    meeting.open();
     meeting.deliver(result_of);
   });
 }

@@ -41,7 +41,7 @@ class Consumer {
   template <bool kHasPrevious>
   DEVICE void step(TileNote note, TileNote previous) {
     const Item& item = shared_.item(note.number());
-    const HeadScores head(p_, item.sequence.batch, item.head);
+    const HeadScores head(p_, item.sequence.batch, head_of(item));
     ScoreTile<Scores> tile(p_, item.sequence, head, first_query(item), note.first);
     if constexpr (kFetchesBias) tile.fetch_bias();
     const bool fresh = note.is(TileNote::kFirst);
@@ -77,7 +77,7 @@ class Consumer {
       softmax_.weigh_hopefully(scores, weights, note_factors);
     } else {
       softmax_.weigh(scores, note_factors);
-      tile.drop(Dropout(p_, item.sequence, item.head), scores);
+      tile.drop(Dropout(p_, item.sequence, head_of(item)), scores);
       // These two keep the compiler and the assembler from hoisting the wait below over the exponentials.
       pin(scores);
       if constexpr (kHasPrevious) shared_.v_ring.wait_full();
@@ -113,8 +113,46 @@ class Consumer {
     arrive_named(kTurn + (group_ + 1 == kGroups ? 0 : group_ + 1), 2 * kGroupThreads);
   }
 
-  DEVICE int first_query(const Item& item) const {
-    return item.first_query + group_ * kGroupRows + warp_in_group() * 16;
+  DEVICE int warp_row() const { return group_ * kGroupRows + warp_in_group() * 16; }
+  DEVICE int head_of(const Item& item) const { return item.head_at(args_, warp_row()); }
+  DEVICE int first_query(const Item& item) const { return item.query_at(args_, warp_row()); }
+
+  // Calls visit(r, slot) for those of this lane's rows that exist.
+  template <class Visit>
+  DEVICE void each_partial_row(const Item& item, Visit visit) const {
+    const Problem& s = p_.problem;
+    const u32 head = head_of(item), number = args_.split.even_items(item.sequence.index).begin + item.part;
+#pragma unroll
+    for (int r = 0; r < Softmax::kLaneRows; ++r) {
+      const int query = first_query(item) + lane_row() + row_step(r);
+      if (query < item.sequence.q_len)
+        visit(r, args_.split.slot(s, number, head / s.group, query * s.group + head % s.group));
+    }
+  }
+
+  // Leaves the softmax for split/merge.cu, which takes weights of exactly exp(score - reference).
+  DEVICE void save_partial_softmax(const Item& item) {
+    RowSoftmax rows[Softmax::kLaneRows];
+#pragma unroll
+    for (int r = 0; r < Softmax::kLaneRows; ++r) {
+      rows[r] = softmax_.whole_row(r);
+      factors_[r] = fast_exp2(-rows[r].rounding(exponent_scale(p_.problem)));
+      rows[r].sum *= factors_[r];
+    }
+    each_partial_row(item, [&](int r, i64 slot) {
+      if (lane_column() == 0) *args_.split.softmax(slot) = rows[r];
+    });
+  }
+
+  DEVICE void save_partial_output(const Item& item) const {
+    each_partial_row(item, [&](int r, i64 slot) {
+      float* sums = args_.split.sums(slot) + lane_column();
+#pragma unroll
+      for (int c = 0; c < kValueDim / 4; c += 2) {
+        *reinterpret_cast<Vector<float, 2>*>(sums + column_step(c)) = {
+            {output_.at(r, c) * factors_[r], output_.at(r, c + 1) * factors_[r]}};
+      }
+    });
   }
 
   DEVICE void start_scores(Scores& scores) const {
@@ -140,16 +178,21 @@ class Consumer {
 
   DEVICE void finish_softmax(TileNote note) {
     const Item& item = shared_.item(note.number());
-    softmax_.finish(factors_, p_, args_.outputs, item.sequence, item.head, first_query(item));
+    if (args_.parts() > 1) {
+      save_partial_softmax(item);
+    } else {
+      softmax_.finish(factors_, p_, args_.outputs, item.sequence, head_of(item), first_query(item));
+    }
     softmax_.reset();
   }
 
   DEVICE void store_output(TileNote note) {
     const Item& item = shared_.item(note.number());
+    if (args_.parts() > 1) return save_partial_output(item);
     const Sequence& sequence = item.sequence;
     const int first = first_query(item);
-    const auto rows = rows_of<Element>(args_.outputs.out, args_.outputs.strides, sequence.batch, item.head,
-                                       sequence.q_first + first);
+    const auto rows = rows_of<Element>(args_.outputs.out, args_.outputs.strides, sequence.batch,
+                                       head_of(item), sequence.q_first + first);
     if constexpr (kStagesOutput) {
       output_.scale_rows(factors_);
       const int warp = group_ * (kGroupThreads / kWarpSize) + warp_in_group();

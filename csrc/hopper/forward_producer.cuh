@@ -1,40 +1,19 @@
 // The Hopper forward pass: its shared memory, and the producer that fills it.
 #pragma once
 
-#include "hopper/pipeline.cuh"
-#include "primitives/schedule.cuh"
+#include "hopper/forward_work.cuh"
 #include "primitives/tile_walk.cuh"
 
 namespace ad {
 
-constexpr int kBlockQueries = kGroups * kGroupRows, kBlockKeys = BLOCK_KEYS;
 constexpr int kStages = STAGES, kQueryStages = QUERY_STAGES;
 // Whether the output goes through shared memory, which is faster than shuffles where there is room.
 constexpr bool kStagesOutput = STAGES_OUTPUT;
 constexpr int kDepth = round_up(kHeadDim, 16), kValueDepth = round_up(kValueDim, 16);
-
-struct Arguments {
-  TensorMap q, k, v;
-  Params params;
-  Outputs outputs;
-  TileMap map;
-  Schedule schedule;
-  u32* counter;
-};
-
-using QueryWork = Work<Along::kQueries, kBlockQueries>;
-
-// A tile of queries. TileNote::number() says which slot holds it.
-struct Item {
-  // The consumers still need the item before their current tile's, and the producer is at most kStages + 1
-  // tiles ahead of that. So slots need no barrier of their own.
-  static constexpr int kSlots = 8;
-  static_assert(kStages + 3 <= kSlots);
-
-  Sequence sequence;
-  int head, first_query;
-  Span keys;  // Those whose values may be used.
-};
+// The consumers still need the item before their current tile's, and the producer is at most kStages + 1
+// tiles ahead of that. So items' slots need no barrier of their own.
+constexpr int kItemSlots = 8;
+static_assert(kStages + 3 <= kItemSlots);
 
 struct Shared {
   using QueryTile = PanelTile<kBlockQueries, kDepth>;
@@ -57,7 +36,7 @@ struct Shared {
   static constexpr int kItemsAt = kNotesAt + kStages * sizeof(TileNote);
   static_assert(SHARED_BYTES >= kQueryStages * QueryTile::kBytes +
                                     kStages * (KeyTile::kBytes + ValueTile::kBytes) +
-                                    kStagingTiles * Staging::kBytes + kItemsAt + Item::kSlots * sizeof(Item));
+                                    kStagingTiles * Staging::kBytes + kItemsAt + kItemSlots * sizeof(Item));
 
   // A tile's note travels with its keys.
   DEVICE TileNote& note() const {
@@ -77,10 +56,10 @@ class Producer {
   DEVICE Producer(const Arguments& args, const Shared& shared) : args_(args), shared_(shared) {}
 
   DEVICE void run() {
-    const u32 items = args_.schedule.tiles * args_.schedule.streams;
+    const u32 items = args_.schedule.tiles * args_.schedule.streams * args_.parts();
     for (Tickets tickets(args_.counter); tickets.current() < items; tickets.advance()) {
-      const QueryWork work(args_.params, args_.schedule, tickets.current());
-      if (work.rows() > 0) send_item(work);
+      const QueryWork work(args_, tickets.current());
+      if (!work.queries.empty()) send_item(work);
     }
     let_next_kernel_start();
     shared_.k_ring.wait_empty();
@@ -100,7 +79,7 @@ class Producer {
     const Params& p = args_.params;
     const Sequence& sequence = work.sequence;
     const int batch = map_batch(p, sequence), kv_head = u32(work.head) / p.problem.group;
-    const Span seen = sequence.keys_of(work.span());
+    const Span seen = sequence.keys_of(work.queries);
     const TileWalk walk =
         TileWalk::over_keys(args_.map, sequence.batch, work.head, work.slot, seen.tiles<kBlockKeys>());
     int tile = walk.first();
@@ -108,14 +87,16 @@ class Producer {
     // zeros.
     const bool blind = !walk.has(tile);
     const Span usable = blind ? Span{0, 0} : sequence.keys;
-    const Span queries = {work.first, work.first + lesser(work.rows(), kBlockQueries)};
 
     shared_.q_ring.wait_empty();
     if (is_elected()) {
-      shared_.item(slot_) = {sequence, work.head, work.first, usable};
+      shared_.item(slot_) = {sequence, work.head, work.queries.begin, usable, work.heads, work.part};
       const u32 barrier = shared_.q_ring.fill(Shared::QueryTile::kBytes);
-      shared_.q[shared_.q_ring.stage()].load(args_.q, sequence.q_first + work.first, work.head, batch,
-                                             barrier);
+      for (int n = 0; n < 1 << args_.shift(); ++n) {
+        const Shared::QueryTile rows{shared_.q[shared_.q_ring.stage()].address(n * args_.head_rows(), 0)};
+        rows.load(args_.q, sequence.q_first + work.queries.begin, work.head + lesser(n, work.heads - 1),
+                  batch, barrier);
+      }
     }
     shared_.q_ring.advance();
 
@@ -125,13 +106,13 @@ class Producer {
       const bool padded =
           first < usable.begin || (end > usable.end && sequence.k_first + usable.end < p.problem.k_rows);
       flags = (flags & TileNote::kFirst) | TileNote::when(blind || walk.is_mixed(tile), TileNote::kMixed) |
-              TileNote::when(!sequence.sees_all(queries, {first, end}), TileNote::kAtEdge) |
+              TileNote::when(!sequence.sees_all(work.queries, {first, end}), TileNote::kAtEdge) |
               TileNote::when(padded, TileNote::kPadded);
       tile = walk.after(tile);
       flags |= TileNote::when(!walk.has(tile), TileNote::kLast);
       send_tile({first, flags | slot_ << TileNote::kFlagBits}, {sequence.k_first + first, kv_head, batch});
     }
-    slot_ = (slot_ + 1) % Item::kSlots;
+    slot_ = (slot_ + 1) % kItemSlots;
   }
 
   // Consumers use a tile's keys together with the values of the tile before, so that is the order of loading.

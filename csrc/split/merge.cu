@@ -1,13 +1,11 @@
-// Joins the parts that a split-KV kernel left, where they are too many for one of its blocks. A block takes
-// one row of one head of the output.
+// Joins the parts that a split-KV kernel left. Threads lie side by side over the output's rows and columns.
+// Where there are many parts, several threads share each piece, so that all loads are in flight at once.
 #include "split/partial_row.cuh"
 
 namespace ad {
 
-// Threads lie side by side over a row's columns. Several such crews share the parts.
-constexpr int kCrewSize = PartialRow::kInRow, kCrews = THREADS / kCrewSize;
 constexpr int kLoadsInFlight = 8;
-static_assert(kCrews >= 1 && SHARED_BYTES >= THREADS * sizeof(PartialRow));
+static_assert(SHARED_BYTES >= THREADS * sizeof(PartialRow));
 
 DEVICE int sequence_of_token(const Params& p, int token) {
   const Problem& s = p.problem;
@@ -23,12 +21,19 @@ DEVICE int sequence_of_token(const Params& p, int token) {
   return low;
 }
 
+DEVICE PartialRow& shared_row(int thread) {
+  return shared_at<PartialRow>(shared_base() + thread * sizeof(PartialRow));
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) split_merge(const SplitArguments args) {
   const Params& p = args.params;
   const Problem& s = p.problem;
   const Split& split = args.split;
-  const int head = blockIdx.x % s.heads, token = blockIdx.x / s.heads % s.q_rows;
-  int index = blockIdx.x / s.heads / s.q_rows, query = token;
+  const u32 pieces = THREADS / split.sharers, sharer = threadIdx.x / pieces;
+  const u64 piece = u64(blockIdx.x) * pieces + threadIdx.x % pieces;
+  const u32 line = piece / PartialRow::kInRow, head = line % s.heads, token = line / s.heads % s.q_rows;
+  const int column = piece % PartialRow::kInRow * PartialRow::kColumns;
+  int index = line / s.heads / s.q_rows, query = token;
   wait_for_previous_kernel();
   let_next_kernel_start();
   if (p.in.cu_seqlens_q) {
@@ -40,26 +45,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) split_merge(const SplitArg
   if (index >= 0 && index < s.batch && query >= 0 && query < split.rows / s.group) {
     items = split.balanced ? split.items()[index] : split.even_items(index);
   }
-  if (items.size() == 1) return;
+  const bool is_wanted = line < s.queries && items.size() != 1;
 
-  const int crew = threadIdx.x / kCrewSize, column = threadIdx.x % kCrewSize * PartialRow::kColumns;
   PartialRow row;
-  if (crew < kCrews) {
-    row.gather<kLoadsInFlight>(args, {items.begin + crew, items.end}, kCrews, u32(head) / s.group,
-                               query * s.group + u32(head) % s.group, column);
+  if (is_wanted) {
+    row.gather<kLoadsInFlight>(args, {int(items.begin + sharer), items.end}, split.sharers, head / s.group,
+                               query * s.group + head % s.group, column);
   }
-
-  const auto shared_row = [](int thread) -> PartialRow& {
-    return shared_at<PartialRow>(shared_base() + thread * sizeof(PartialRow));
-  };
-  shared_row(threadIdx.x) = row;
-  __syncthreads();
-  if (crew > 0) return;
-#pragma unroll 4
-  for (int other = 1; other < lesser(kCrews, items.size()); ++other) {
-    row.absorb<1>(&shared_row(threadIdx.x + other * kCrewSize), exponent_scale(s));
+  if (split.sharers > 1) {
+    shared_row(threadIdx.x) = row;
+    __syncthreads();
+    if (sharer > 0) return;
+#pragma unroll 3
+    for (int other = 1; other < split.sharers; ++other)
+      row.absorb<1>(&shared_row(threadIdx.x + other * pieces), exponent_scale(s));
   }
-  row.finish(args, clamp(index, 0, s.batch - 1), head, token, column);
+  if (is_wanted) row.finish(args, clamp(index, 0, s.batch - 1), head, token, column);
 }
 
 }  // namespace ad

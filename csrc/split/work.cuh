@@ -9,7 +9,7 @@
 
 namespace ad {
 
-// An item is one block's part of one sequence. backends/runtime/split.py packs this.
+// An item is one block's part of one sequence. backends/runtime/merge.py packs this.
 struct Split {
   u8* scratch;
   i64 softmaxes_at, meetings_at;  // In bytes.
@@ -21,6 +21,7 @@ struct Split {
   bool balanced;
   bool ragged;  // Tensors say which keys a sequence sees.
   bool joins;   // The last block to finish a sequence joins its parts. Otherwise merge.cu does.
+  u8 sharers;   // The threads of merge.cu that share a piece of the output.
 
   DEVICE Span even_items(int index) const { return {int(index * blocks), int((index + 1) * blocks)}; }
 
@@ -74,14 +75,14 @@ class SplitWork {
     if (split_.balanced) {
       locate();
     } else {
-      next_index_ = block_ / split_.blocks;
+      sequence.index = int(block_ / split_.blocks) - 1;
     }
   }
 
   // Moves to the next sequence that this block has a part of, if there is one.
   DEVICE bool advance() {
     while (!is_last_) {
-      sequence = Sequence(p_, next_index_++);
+      sequence = Sequence(p_, sequence.index + 1);
       const Span all = visible_keys(sequence), grains = all.tiles<kGrain>();
       const Span own = split_.balanced ? take_from_line(grains) : take_even_part(grains);
       keys = {greater(all.begin, (grains.begin + own.begin) * kGrain),
@@ -135,8 +136,9 @@ class SplitWork {
   DEVICE int gap() const { return split_.gap_keys / kGrain; }
   // A sequence with no keys gets a grain too, so that some block writes its zeros.
   DEVICE int cost(Span grains) const { return gap() + greater(grains.size(), 1); }
-  DEVICE int edge(u32 block) const { return u64(length_) * block / busy_blocks_; }
-  DEVICE int owner(int grain) const { return (u64(grain + 1) * busy_blocks_ - 1) / length_; }
+  DEVICE u32 busy_blocks() const { return lesser(split_.blocks, length_ / (split_.least_keys / kGrain)); }
+  DEVICE int edge(u32 block) const { return u64(length_) * block / busy_blocks(); }
+  DEVICE int owner(int grain) const { return (u64(grain + 1) * busy_blocks() - 1) / length_; }
 
   // Finds this block's stretch, and a sequence at or just before its start. Each thread measures a few.
   DEVICE void locate() {
@@ -165,8 +167,7 @@ class SplitWork {
       if (warp < threadIdx.x / kWarpSize) end += notes.warp_totals[warp];
     }
 
-    busy_blocks_ = lesser(split_.blocks, length_ / (split_.least_keys / kGrain));
-    is_last_ = block_ >= busy_blocks_;
+    is_last_ = block_ >= busy_blocks();
     if (is_last_) return;
     stretch_ = {edge(block_), edge(block_ + 1)};
     if (Span{end - own, end}.contains(stretch_.begin)) {
@@ -174,7 +175,7 @@ class SplitWork {
       notes.position = end - own;
     }
     __syncthreads();
-    next_index_ = notes.index;
+    sequence.index = notes.index - 1;
     line_.end = notes.position;
     __syncthreads();  // The kernel's tiles take the notes' place.
   }
@@ -182,10 +183,9 @@ class SplitWork {
   const Params& p_;
   const Split& split_;
   u32 block_;  // Within the stream.
-  int next_index_ = 0;
   bool is_last_ = false, is_whole_ = false;
   // The rest is for a balanced split.
-  u32 length_ = 0, busy_blocks_ = 0;
+  u32 length_ = 0;
   Span stretch_ = {}, line_ = {};  // Where this block's share lies, and where the current sequence does.
 };
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import attn_dispatch
-from attn_dispatch import _route
+from attn_dispatch import _route, _route_cache
 from attn_dispatch._device import absent_gpu
 from attn_dispatch.backends.cudnn import BACKEND, cache, library
 
@@ -43,11 +43,11 @@ def gpu(monkeypatch):
     monkeypatch.setattr(cache, "Graph", Graph)
     monkeypatch.setattr(BACKEND, "plans", cache.PlanCache())
     monkeypatch.setattr(_route, "describe_device", lambda *_: absent_gpu(90)._replace(ordinal=0))
-    _route.forget_routes()
+    _route_cache.forget_routes()
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: state.capturing)
     yield state
-    _route.forget_routes()
+    _route_cache.forget_routes()
 
 
 def attend(arguments, **options):

@@ -1,9 +1,9 @@
-"""Each way in which our decoding kernels share keys among blocks and join the parts again."""
+"""Each way in which our kernels for few queries share keys among blocks and join the parts again."""
 
 import pytest
 import torch
 
-from attn_dispatch import _route
+from attn_dispatch import _route_cache
 from attn_dispatch.backends.runtime import split
 
 from .. import emulator
@@ -28,9 +28,9 @@ def _meeting(request, monkeypatch):
     monkeypatch.setattr(split, "_MOST_JOINED_BYTES", 2**30 if "block" in request.param else 0)
     monkeypatch.setattr(split, "_SHORT_RAGGED", 0)
     monkeypatch.setattr(split, "_SHORT_EQUAL", 0)
-    _route.forget_routes()
+    _route_cache.forget_routes()
     yield
-    _route.forget_routes()
+    _route_cache.forget_routes()
 
 
 def cache(batch, kv_len, heads=4, kv_heads=2, q_len=1, dim=64):
@@ -50,6 +50,13 @@ def in_pages(arguments):
     return arguments | paged(arguments["k"], arguments["v"], arguments["kv_lens"], 16)
 
 
+def blocks_mask(*shape):
+    """Hide runs of keys that are longer than a tile, and single scores in the rest."""
+    runs = (torch.rand(*shape[:2], 1, shape[3] // 256) < 0.5).repeat_interleave(256, 3)
+    return runs & (torch.rand(shape) < 0.9)
+
+
+SLOPES = torch.tensor([0.001, 0.002, 0.004, 0.008])
 CASES = {
     "more parts than loads in flight": lambda: cache(1, 9000, heads=2, kv_heads=1),
     "equal rows that fill no whole wave": lambda: cache(9, 1100),
@@ -81,6 +88,30 @@ CASES = {
         | {"mask": (torch.rand(2, 4, 1, 16) < 0.5).repeat_interleave(64, 3)}
     ),
 }
+
+# On Hopper these put several heads in a tile, split the keys, or both.
+CHUNKS = {
+    "drafts for eight heads": lambda: cache(1, 1500, heads=8, kv_heads=1, q_len=9) | {"causal": True},
+    "a group of seven": lambda: cache(2, 900, heads=14, q_len=30) | {"causal": True},
+    "several tiles of queries": lambda: cache(1, 2100, heads=4, kv_heads=1, q_len=70) | {"causal": True},
+    "one head to a tile": lambda: cache(1, 2100, heads=3, kv_heads=3, q_len=130),
+    "parts with no keys": lambda: (
+        with_lengths([2600, 100, 0], kv_heads=1, q_len=20)
+        | {"kv_starts": torch.tensor([1400, 3, 0]), "causal": True, "sinks": randn(4, grad=False)}
+    ),
+    "a window and alibi": lambda: cache(1, 3000, q_len=40) | {"window": (1500, 0), "alibi_slopes": SLOPES},
+    "a mask for all heads": lambda: cache(1, 2048, q_len=24) | {"mask": blocks_mask(1, 1, 24, 2048)},
+    "a mask for each head": lambda: cache(1, 2048, q_len=24) | {"mask": blocks_mask(1, 4, 24, 2048)},
+    "a bias": lambda: cache(1, 1500, q_len=24) | {"bias": randn(1, 4, 24, 1500, grad=False)},
+    "wide heads": lambda: cache(1, 1500, kv_heads=1, q_len=20, dim=256) | {"causal": True},
+    "training": lambda: qkv(1, 6, 40, 1500, kv_heads=2) | {"causal": True},
+    "dropout": lambda: qkv(1, 4, 20, 400, kv_heads=1) | {"dropout_p": 0.25},
+}
+
+
+@pytest.mark.parametrize("case", CHUNKS)
+def test_short_chunk_matches_float64(target, case):
+    target.check(CHUNKS[case]() | {"return_lse": True})
 
 
 @pytest.mark.usefixtures("_meeting")

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import attn_dispatch
-from attn_dispatch import _route
+from attn_dispatch import _faults, _log, _route, _route_cache
 from attn_dispatch._transformers.forward import attention_forward
+from attn_dispatch.backends.runtime.driver import Kernel
 
+from ..emulator import EmulatedKernel
 from ..support.cases import qkv, randn
 from ..support.targets import TARGETS, moved
 
@@ -42,7 +44,7 @@ def choices(monkeypatch):
     """The calls for which a backend was chosen afresh."""
     made, select = [], _route.select
     monkeypatch.setattr(_route, "select", lambda *arguments: made.append(None) or select(*arguments))
-    _route.forget_routes()
+    _route_cache.forget_routes()
     return made
 
 
@@ -66,6 +68,21 @@ def test_follows_a_rule_that_begins_at_some_length(target):
             attn_dispatch.attention(**moved(step(length), target.device))
     served = {name: counts.calls - before[name].calls for name, counts in attn_dispatch.stats().items()}
     assert (served[target.backend], served["math"]) == (3, 2)
+
+
+def test_a_launch_that_fails_falls_back(target, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("the launch broke")
+
+    for kernel in (Kernel, EmulatedKernel):
+        monkeypatch.setattr(kernel, "launch", refuse)
+    monkeypatch.setattr(_faults, "_set_aside", {})
+    monkeypatch.setattr(_log, "_warned", set())
+    arguments = moved(step(20), target.device)
+    settings = attn_dispatch.configure(priority=[target.backend, "math"], on_error="fallback")
+    with settings, pytest.warns(match="the launch broke"):
+        out = attn_dispatch.attention(**arguments)
+    assert torch.equal(out, attn_dispatch.attention(**arguments, backend="math"))
 
 
 def test_copies_keys_whose_rows_lose_their_alignment(target):

@@ -17,6 +17,7 @@ CALLS = {
     "wide": {"dim": 256, "features": "causal training softcap"},
     "options": {"dim": 40, "features": "training deterministic mask bias alibi dropout"},
     "decode": {"dim": 128, "q_len": 1, "features": "paged int8"},
+    "chunk": {"dim": 128, "q_len": 20, "features": "causal"},
 }
 
 
