@@ -59,7 +59,7 @@ def _most_rows(call: Call) -> int:
     return 2 * _WARP_ROWS if max(call.head_dim, call.value_dim) <= 128 else _WARP_ROWS
 
 
-def decode_tile(call: Call, element_bytes: int) -> DecodeTile:
+def decode_tile(call: Call, element_bytes: int, heads: int) -> DecodeTile:
     """Fill shared memory with loads in flight: about 128 KB on each multiprocessor reach memory's speed.
 
     The number of keys plays no part, so that a growing cache never stops to compile.
@@ -71,13 +71,13 @@ def decode_tile(call: Call, element_bytes: int) -> DecodeTile:
     stages = 2 if (call.head_dim + call.value_dim) * element_bytes >= 512 else 3
     large, small = ((8, stages, 1), (8, 2, 1)), ((4, 3, 2), (4, 2, 2), (2, 2, 2))
     # Where blocks follow each other, two at a time hide each other's start and end.
-    shapes = small if waves * _WARP_ROWS / rows >= 2 else large + small
+    shapes = small if waves * _WARP_ROWS / rows / heads >= 2 else large + small
     tiles = [DecodeTile(rows, _TILE_KEYS, *shape) for shape in shapes]
     return next(tile for tile in tiles if blocks_that_fit(tile.shared_bytes(call, element_bytes), call))
 
 
-def block_heads(call: Call, t: Tensors, warps: int) -> int:
-    """Return how many neighbouring key heads it takes to make whole runs, as far as a block can."""
+def block_heads(call: Call, t: Tensors) -> int:
+    """Return how many neighbouring key heads it takes to make whole runs."""
     if not call.head_dim == t.k.stride(1) < t.k.stride(2):
         return 1
     row_bytes = call.head_dim * t.k.element_size()
@@ -85,14 +85,15 @@ def block_heads(call: Call, t: Tensors, warps: int) -> int:
     if row_bytes % _LINE_BYTES == 0 and call.batch * call.kv_heads < call.device.multiprocessors:
         return 1
     wanted = _RUN_BYTES // math.gcd(row_bytes, _RUN_BYTES)
-    return math.gcd(wanted, call.kv_heads, warps, _MOST_HEADS)
+    return math.gcd(wanted, call.kv_heads, _MOST_HEADS)
 
 
 def decode_pass(call: Call, t: Tensors) -> SplitForward:
-    tile = decode_tile(call, t.k.element_size())
+    heads = block_heads(call, t)
+    tile = decode_tile(call, t.k.element_size(), heads)
     shared_bytes = tile.shared_bytes(call, t.k.element_size())
     resident = min(tile.resident, blocks_that_fit(shared_bytes, call))
-    heads = block_heads(call, t, tile.warps)
+    heads = min(heads, tile.warps)
     defines = variant_defines(call, t)
     own = (
         ("BLOCK_ROWS", tile.rows),
@@ -104,5 +105,5 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
     )
     variant = Variant("flash/decode.cu", 32 * tile.warps, shared_bytes, defines + own, starts_early=True)
     least_keys = tile.warps * tile.keys // heads
-    kernel = SplitKernel(variant, merge_variant(defines), tile.rows, heads, resident, least_keys)
+    kernel = SplitKernel(variant, merge_variant(defines), tile.rows, heads, resident, tile.keys, least_keys)
     return SplitForward(call, t, kernel)

@@ -6,7 +6,7 @@ from attn_dispatch._arguments import Tensors
 from attn_dispatch._call import Call
 
 from ..runtime.kernels import Variant
-from ..runtime.merge import merge_variant
+from ..runtime.merge import RAGGED, merge_variant
 from ..runtime.params import round_up, variant_defines
 from ..runtime.split import MAX_QUERIES, SplitForward, SplitKernel
 
@@ -32,6 +32,10 @@ def serves(call: Call) -> bool:
     return call.q_len <= MAX_QUERIES and not call.training and not call.dropout_p
 
 
+def _may_balance(call: Call) -> bool:
+    return call.batch > 1 and not RAGGED.isdisjoint(call.features)
+
+
 def decode_tile(call: Call, element_bytes: int) -> DecodeTile:
     width = _power_of_two(max(call.head_dim, call.value_dim))
     # A lane keeps `rows * columns` floats of q, and as many of the output.
@@ -39,8 +43,9 @@ def decode_tile(call: Call, element_bytes: int) -> DecodeTile:
     rows = min(_power_of_two(call.q_len * call.heads // call.kv_heads), 64 // columns)
     lanes = max(width // columns, _FEWEST_TEAM_LANES)
     keys = min(_LANE_BYTES // (columns * element_bytes), 32 // rows)
-    # sm_60's code needs a few more registers than three blocks leave it, and many more without dp4a.
-    resident = 3 if rows * columns <= 32 and call.device.arch >= 61 else 2
+    # Without dp4a, the planes of q take a register for each byte. A loop over sequences takes some too.
+    unpacks = "int8" in call.features and call.device.arch < 61
+    resident = 3 if rows * columns <= 32 and not unpacks and not _may_balance(call) else 2
     return DecodeTile(rows, lanes, keys, min(columns * element_bytes, 16), resident=resident)
 
 
@@ -49,6 +54,7 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
     defines = variant_defines(call, t)
     own = (
         ("BLOCK_ROWS", tile.rows),
+        ("MAY_BALANCE", _may_balance(call)),
         ("TEAM_LANES", tile.team_lanes),
         ("TEAM_KEYS", tile.team_keys),
         ("PIECE_BYTES", tile.piece_bytes),
@@ -56,8 +62,17 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
     )
     shared_bytes = tile.warps * round_up(4 * tile.rows * (call.value_dim + 2), 16)
     variant = Variant("fp32/decode.cu", _WARP_SIZE * tile.warps, shared_bytes, defines + own)
-    least_keys = 4 * tile.warps * tile.team_keys * _WARP_SIZE // tile.team_lanes
-    kernel = SplitKernel(variant, merge_variant(defines), tile.rows, 1, tile.resident, least_keys)
+    step = tile.team_keys * _WARP_SIZE // tile.team_lanes
+    kernel = SplitKernel(
+        variant,
+        merge_variant(defines),
+        tile.rows,
+        1,
+        tile.resident,
+        step,
+        4 * tile.warps * step,
+        _may_balance(call),
+    )
     return SplitForward(call, t, kernel)
 
 

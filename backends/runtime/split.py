@@ -11,7 +11,7 @@ from attn_dispatch._call import Call
 
 from .kernels import Variant
 from .merge import FLOAT_BYTES, RAGGED, SPLIT, lay_out_parts
-from .params import MAX_LENGTH, PROBLEM, ceil_div
+from .params import PROBLEM, ceil_div
 from .passes import ForwardPass, Kernels, OutputForm
 
 MAX_QUERIES = 16
@@ -39,7 +39,9 @@ class SplitKernel(NamedTuple):
     rows: int  # Of each key head, in a block.
     heads: int  # Key heads in a block.
     resident: int  # Blocks on a multiprocessor.
+    grain: int  # Parts begin on multiples of this many keys.
     least_keys: int  # A part is worth a block from this many keys on.
+    may_balance: bool = True
 
 
 def share_keys(call: Call, t: Tensors, kernel: SplitKernel, streams: int) -> tuple[int, bool]:
@@ -51,9 +53,11 @@ def share_keys(call: Call, t: Tensors, kernel: SplitKernel, streams: int) -> tup
     slots = call.device.multiprocessors * kernel.resident
     wave = slots // streams or 1
     each = min(wave // call.batch or 1, most)
-    # Positions on the line of all sequences are 32-bit.
-    line = call.batch * (max(call.kv_len, t.k.shape[2]) + (_GAP + 1) * kernel.least_keys)
-    if min(wave, call.batch) == 1 or call.batch > _MAX_BALANCED_SEQUENCES or line > MAX_LENGTH:
+    # The kernel multiplies positions on the line of all sequences by block numbers, in 32 bits.
+    line = call.batch * (max(call.kv_len, t.k.shape[2]) + (_GAP + 2) * kernel.least_keys) // kernel.grain
+    if not (
+        kernel.may_balance and 1 < call.batch <= _MAX_BALANCED_SEQUENCES and wave > 1 and line * wave < 2**32
+    ):
         return each, False
     if not RAGGED.isdisjoint(call.features):
         balances = most > _SHORT_RAGGED * each

@@ -165,8 +165,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     flash_decode(const SplitArguments args) {
   // Otherwise a block finds its keys without reading memory, while the kernel before it ends.
   if (kHasMask || args.split.ragged) wait_for_previous_kernel();
-  DecodeWork work(args);
-  for_each_sequence(args.split, work, [&] { attend(args, work); });
+  for (DecodeWork work(args); work.advance();) attend(args, work);
 }
 
 }  // namespace ad

@@ -137,11 +137,10 @@ class KeyRing {
     }
   }
 
-  // The page table is read one tile early, so that no copy waits for it.
   DEVICE void look_ahead() {
     upcoming_ = dealer_.next();
     const int key = upcoming_ + lane_index() % kTileKeys;
-    place_ =
+    upcoming_place_ =
         unchecked_place(p_, work_.sequence, key, upcoming_ != TileDealer::kNone && work_.keys.contains(key));
   }
 
@@ -149,7 +148,10 @@ class KeyRing {
     const int first = upcoming_;
     if (first != TileDealer::kNone) {
       const Stage buffers = stage(index);
-      place_ = checked(p_.problem, place_);
+      place_ = checked(p_.problem, upcoming_place_);
+      // The next tile's pages are read ahead of this one's copies. Behind them, they would come back only
+      // with this tile, and no two tiles would be in flight together.
+      if constexpr (kPaged) look_ahead();
       copy_rows(buffers.k, keys_, first);
       copy_rows(buffers.v, values_, first);
       if (kQuantized && lane_index() < kTileKeys) {
@@ -157,7 +159,7 @@ class KeyRing {
         keys_.copy_scale(buffers.k_scales + lane_index() * sizeof(float), place_, valid);
         values_.copy_scale(buffers.v_scales + lane_index() * sizeof(float), place_, valid);
       }
-      look_ahead();
+      if constexpr (!kPaged) look_ahead();
     }
     commit_copies();
     return first;
@@ -217,7 +219,7 @@ class KeyRing {
   int first_key_[kStages];  // Of the tiles in the ring, oldest first.
   int oldest_ = 0;
   int upcoming_;
-  KeyPlace place_;  // Of this lane's key in the upcoming tile.
+  KeyPlace place_, upcoming_place_;  // Of this lane's key in the tile being requested, and in the next.
 };
 
 }  // namespace ad

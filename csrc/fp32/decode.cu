@@ -10,7 +10,7 @@ namespace ad {
 constexpr int kWarps = THREADS / kWarpSize;
 constexpr int kLaneScores = TeamScores::kLaneScores;
 
-using DecodeWork = SplitWork<kRows, kStepKeys>;
+using DecodeWork = SplitWork<kRows, kStepKeys, 1, MAY_BALANCE>;
 using KeyColumns = LaneColumns<kHeadDim>;
 using ValueColumns = LaneColumns<kValueDim>;
 
@@ -216,8 +216,7 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work, int first
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     fp32_decode(const SplitArguments args) {
-  DecodeWork work(args);
-  for_each_sequence(args.split, work, [&] {
+  for (DecodeWork work(args); work.advance();) {
     const int warp = warp_index(), first_key = work.keys.begin + warp * kStepKeys;
     LaneOutput output;
     if (first_key < work.keys.end) attend(args, work, first_key, output);
@@ -226,7 +225,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     output.leave(result_of(warp));
     meeting.open();
     meeting.deliver(result_of);
-  });
+  }
 }
 
 }  // namespace ad

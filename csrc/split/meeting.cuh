@@ -48,6 +48,7 @@ class Meeting {
       }
     });
     if (split.joins && !work_.is_whole()) join_blocks();
+    if (!split.joins && work_.is_balanced()) tell_merge();
     __syncthreads();  // The next sequence reuses the warps' shared memory.
   }
 
@@ -77,6 +78,12 @@ class Meeting {
                  sequence.q_first + work_.query(row), column);
   }
 
+  DEVICE void tell_merge() const {
+    const Span items = work_.items();
+    if (threadIdx.x == 0 && work_.stream == 0 && work_.item() == items.begin)
+      args_.split.items()[work_.sequence.index] = items;
+  }
+
   DEVICE void join_blocks() const {
     __syncthreads();
     const u64 before = threadIdx.x == 0 ? count_arrival(word()) : 0;
@@ -94,17 +101,5 @@ class Meeting {
   const Work& work_;
   u64 found_ = 0;
 };
-
-// Calls attend() for each sequence in which this block has rows.
-template <class Work, class Attend>
-DEVICE void for_each_sequence(const Split& split, Work& work, Attend attend) {
-  while (work.advance()) {
-    if (work.rows() > 0) attend();
-    if (split.balanced && !split.joins && work.stream == 0 && threadIdx.x == 0) {
-      const Span items = work.items();
-      if (work.item() == items.begin) split.items()[work.sequence.index] = items;
-    }
-  }
-}
 
 }  // namespace ad

@@ -53,7 +53,7 @@ DEVICE Span visible_keys(const Sequence& sequence) {
 // Unless the split is balanced, each sequence is a line of its own, with no gap.
 //
 // The whole block must use it together.
-template <int kRowCount, int kGrain, int kHeadCount = 1>
+template <int kRowCount, int kGrain, int kHeadCount, bool kMayBalance = true>
 class SplitWork {
  public:
   static constexpr int kRows = kRowCount, kHeads = kHeadCount;
@@ -72,35 +72,36 @@ class SplitWork {
     first_head = stream / row_tiles * kHeads;
     first_row = stream % row_tiles * kRows;
     kv_head = first_head + (kHeads > 1 ? warp_index() % kHeads : 0);
-    if (split_.balanced) {
+    if (is_balanced()) {
       locate();
     } else {
       sequence.index = int(block_ / split_.blocks) - 1;
     }
   }
 
-  // Moves to the next sequence that this block has a part of, if there is one.
+  // Moves to the next sequence in which this block has rows and a part, if there is one.
   DEVICE bool advance() {
     while (!is_last_) {
       sequence = Sequence(p_, sequence.index + 1);
       const Span all = visible_keys(sequence), grains = all.tiles<kGrain>();
-      const Span own = split_.balanced ? take_from_line(grains) : take_even_part(grains);
+      const Span own = is_balanced() ? take_from_line(grains) : take_even_part(grains);
       keys = {greater(all.begin, (grains.begin + own.begin) * kGrain),
               lesser(all.end, (grains.begin + own.end) * kGrain)};
-      if (!split_.balanced || !own.empty()) return true;
+      if (rows() > 0 && (!is_balanced() || !own.empty())) return true;
     }
     return false;
   }
 
+  DEVICE bool is_balanced() const { return kMayBalance && split_.balanced; }
   DEVICE bool is_last() const { return is_last_; }
   // Whether this block has all of the sequence's keys.
   DEVICE bool is_whole() const { return is_whole_; }
-  DEVICE int item() const { return block_ + (split_.balanced ? sequence.index : 0); }
+  DEVICE int item() const { return block_ + (is_balanced() ? sequence.index : 0); }
 
   // All of the sequence's items.
   DEVICE Span items() const {
     const int index = sequence.index;
-    if (!split_.balanced) return split_.even_items(index);
+    if (!is_balanced()) return split_.even_items(index);
     return {owner(line_.begin) + index, owner(line_.end - 1) + index + 1};
   }
 
@@ -137,8 +138,9 @@ class SplitWork {
   // A sequence with no keys gets a grain too, so that some block writes its zeros.
   DEVICE int cost(Span grains) const { return gap() + greater(grains.size(), 1); }
   DEVICE u32 busy_blocks() const { return lesser(split_.blocks, length_ / (split_.least_keys / kGrain)); }
-  DEVICE int edge(u32 block) const { return u64(length_) * block / busy_blocks(); }
-  DEVICE int owner(int grain) const { return (u64(grain + 1) * busy_blocks() - 1) / length_; }
+  // The host sees to it that these products fit.
+  DEVICE int edge(u32 block) const { return length_ * block / busy_blocks(); }
+  DEVICE int owner(int grain) const { return ((grain + 1) * busy_blocks() - 1) / length_; }
 
   // Finds this block's stretch, and a sequence at or just before its start. Each thread measures a few.
   DEVICE void locate() {
