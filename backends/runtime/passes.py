@@ -65,11 +65,8 @@ class KernelPlan(QuickPlan):
     ) -> None:
         self._forward, self._backward = forward, backward
         self._problem = pack_problem(call, tensors)
-        self._call, self._needs_lse, self._out_strides = (
-            call,
-            call.needs_lse,
-            output_strides(call, call.out_strides),
-        )
+        self._call, self._needs_lse = call, call.needs_lse
+        self._out_strides = output_strides(call, call.out_strides)
         self._pack_inputs = input_packer(tuple([i for i, t in enumerate(tensors) if t is not None]))
         variants = forward.variants | backward.variants if backward else forward.variants
         self._kernels = dict(

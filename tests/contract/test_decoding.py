@@ -136,3 +136,15 @@ def test_results_repeat_whatever_the_scratch_space_held(target, monkeypatch):
             scratch.view(torch.int64).fill_(fill)
         assert torch.equal(target.attention(**arguments), first)
     assert (scratch.view(torch.int64) != -1).any()
+
+
+@pytest.mark.parametrize("sizes", [{"dim": 128}, {"dim": 96, "kv_heads": 4}], ids=str)
+@pytest.mark.parametrize("lengths", [[1500], [4000, 9, 2100]], ids=str)
+def test_blocks_never_join_stale_parts(target, sizes, lengths):
+    """Two calls take turns in the same scratch space, so a part that is read too early is the other's."""
+    if target.emulates:
+        pytest.skip("the emulator runs one block at a time")
+    calls = [target.require(by_token(with_lengths(lengths, **sizes))) for _ in range(2)]
+    expected = torch.stack([target.check(arguments)["out"] for arguments in calls])
+    outs = torch.stack([target.attention(**arguments) for _ in range(1000) for arguments in calls])
+    assert (outs.unflatten(0, (-1, 2)) == expected).all()
