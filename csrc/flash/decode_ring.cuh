@@ -181,11 +181,11 @@ class KeyRing {
       static_assert(kTileKeys * Tile::kRun % kWarpSize == 0, "every lane must reach the shuffle");
       for_own_rows<Tile, kWarpSize>(lane_index(), [&](int row, int chunk, int step) {
         const KvElement* start = Source::chunk_of(start_of_row(source, first, row + step), chunk);
-        copy_row_async<Source::kWidth, true>(tile, row, chunk, step, start,
-                                             work_.keys.contains(first + row + step));
+        copy_row_async<Source::kWidth>(tile, row, chunk, step, start,
+                                       work_.keys.contains(first + row + step));
       });
     } else {
-      source.template copy<kWarpSize, true>(tile, first, lane_index());
+      source.template copy<kWarpSize>(tile, first, lane_index());
     }
   }
 
@@ -204,8 +204,8 @@ class KeyRing {
         const u32 place = line + lane_index() % kLineChunks;
         const int neighbour = int(place / Tile::kChunks) - own_head, chunk = place % Tile::kChunks;
         const i64 offset = neighbour * source.head_stride() + chunk * (kChunkBytes / int(sizeof(KvElement)));
-        copy_async<true>(Tile{tile.base + neighbour * kWarpBytes}.address(row, chunk), start + offset,
-                         work_.keys.contains(first + row));
+        copy_async(Tile{tile.base + neighbour * kWarpBytes}.address(row, chunk), start + offset,
+                   work_.keys.contains(first + row));
       }
     }
   }

@@ -34,15 +34,15 @@ class KvSource {
   }
 
   // Starts copying them as they are stored.
-  template <int kThreads, bool kReadOnce = false, class Tile>
+  template <int kThreads, class Tile>
   DEVICE void copy(const Tile& tile, int first, int thread) const {
     if constexpr (kPaged) {
       each_row<Tile, kThreads>(
           first, thread, [&](int row, int chunk, int step, const KvElement* source, KeyPlace, bool valid) {
-            copy_row_async<kWidth, kReadOnce>(tile, row, chunk, step, chunk_of(source, chunk), valid);
+            copy_row_async<kWidth>(tile, row, chunk, step, chunk_of(source, chunk), valid);
           });
     } else {
-      load_tile<kWidth, kThreads, kReadOnce>(tile, rows_, first, valid_, thread);
+      load_tile<kWidth, kThreads>(tile, rows_, first, valid_, thread);
     }
   }
 

@@ -5,22 +5,14 @@
 
 namespace ad {
 
-// Copies 16 bytes to shared memory, or zeros them without touching `source`. With kReadOnce they are the
-// first to leave the L2 cache, so that a long stream of them evicts nothing else.
-template <bool kReadOnce = false>
+// Copies 16 bytes to shared memory, or zeros them without touching `source`.
+//
+// It takes no eviction policy, though evict_first gains decoding about half a percent. CUDA 13.0's assembler
+// turns that into an illegal instruction wherever it keeps part of the destination in a uniform register.
 DEVICE void copy_async(u32 destination, const void* source, bool valid = true) {
-  if constexpr (kReadOnce) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(destination),
-        "l"(source), "r"(valid ? 16 : 0), "l"(policy)
-        : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-                 "r"(valid ? 16 : 0)
-                 : "memory");
-  }
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(valid ? 16 : 0)
+               : "memory");
 }
 
 DEVICE void copy_word_async(u32 destination, const void* source, bool valid) {

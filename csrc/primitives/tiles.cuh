@@ -51,24 +51,24 @@ DEVICE void for_own_rows(int thread, Visit visit) {
 
 // Starts copying one row's share, of which `source` is the first chunk. Columns from kWidth on, and invalid
 // rows, become zeros.
-template <int kWidth, bool kReadOnce = false, class Tile, class T>
+template <int kWidth, class Tile, class T>
 DEVICE void copy_row_async(const Tile& tile, int row, int chunk, int row_step, const T* source, bool valid) {
   constexpr int kElements = kChunkBytes / sizeof(T), kRealChunks = kWidth / kElements;
 #pragma unroll
   for (int step = 0; step < Tile::kChunks; step += Tile::kRun) {
     const bool real = step + Tile::kRun <= kRealChunks || chunk + step < kRealChunks;
-    copy_async<kReadOnce>(tile.address(row, chunk, row_step, step), source + step * kElements, valid && real);
+    copy_async(tile.address(row, chunk, row_step, step), source + step * kElements, valid && real);
   }
 }
 
 // Starts copying the rows from `first` on. Those outside `valid` become zeros, so that no NaN there is seen.
-template <int kWidth, int kThreads, bool kReadOnce = false, class Tile, class T>
+template <int kWidth, int kThreads, class Tile, class T>
 DEVICE void load_tile(const Tile& tile, const Rows<const T>& rows, int first, Span valid,
                       int thread = threadIdx.x) {
   constexpr int kElements = kChunkBytes / sizeof(T);
   const T* source = opaque(rows[first + u32(thread) / Tile::kRun] + u32(thread) % Tile::kRun * kElements);
   for_own_rows<Tile, kThreads>(thread, [&](int row, int chunk, int step) {
-    copy_row_async<kWidth, kReadOnce>(tile, row, chunk, step, source, valid.contains(first + row + step));
+    copy_row_async<kWidth>(tile, row, chunk, step, source, valid.contains(first + row + step));
     source = opaque(source + kThreads / Tile::kRun * rows.stride);
   });
 }

@@ -55,7 +55,7 @@ def test_matches_float64_at_each_length(target, options):
 
 
 def test_chooses_once(target, choices):
-    for length in range(20, 40):
+    for length in range(100, 120):
         target.attention(**moved(step(length, q_len=1), target.device), causal=True, q_offset=length - 1)
     assert len(choices) == 1
 

@@ -7,6 +7,7 @@ from importlib.resources import files
 import pytest
 
 from attn_dispatch._device import absent_gpu
+from attn_dispatch.backends.runtime import kernels
 
 from .compiling import compile_for, flash_variants, require_nvrtc
 
@@ -41,6 +42,13 @@ def test_the_calls_above_use_every_kernel():
     for folder in ("flash", "hopper", "mask", "split", "backward"):
         sources = files("attn_dispatch.csrc").joinpath(folder).iterdir()
         assert {f"{folder}/{path.name}" for path in sources if path.name.endswith(".cu")} <= used
+
+
+def test_no_copy_takes_an_eviction_policy():
+    """The assembler miscompiles those in some variants, such as decoding with head dims 24 and 8."""
+    for call in CALLS.values():
+        for variant in flash_variants(90, **call):
+            assert not any("L2::cache_hint" in text for text in kernels.sources(variant.source).values())
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

@@ -113,6 +113,7 @@ OPTION_SETS = [
     OptionSet(F16, 128, "int8 causal gqa lens"),
     OptionSet(BF16, 64, "float8 paged sinks gqa"),
     OptionSet(BF16, 128, "decode causal gqa"),
+    OptionSet(BF16, 24, "decode causal", value_dim=8),
     OptionSet(F16, 40, "decode window starts lens offsets sinks lse"),
     OptionSet(BF16, 256, "decode mask bias softcap alibi gqa", value_dim=128),
     OptionSet(BF16, 64, "decode packed paged causal gqa lse"),

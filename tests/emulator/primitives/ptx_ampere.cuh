@@ -5,7 +5,6 @@
 
 namespace ad {
 
-template <bool kReadOnce = false>
 __attribute__((noinline)) void copy_async(u32 destination, const void* source, bool valid = true,
                                           u32 bytes = 16) {
   machine::Thread& thread = machine::self();
