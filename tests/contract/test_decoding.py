@@ -7,7 +7,7 @@ from attn_dispatch import _route_cache
 from attn_dispatch.backends.runtime import split
 
 from .. import emulator
-from ..support.cases import boundaries, packed, paged, qkv, quantized, randn
+from ..support.cases import BF16, boundaries, packed, paged, qkv, quantized, randn
 from ..support.targets import TARGETS
 
 pytestmark = pytest.mark.parametrize(
@@ -118,6 +118,16 @@ def test_short_chunk_matches_float64(target, case):
 @pytest.mark.parametrize("case", CASES)
 def test_matches_float64(target, case):
     target.check(CASES[case]() | {"return_lse": True})
+
+
+@pytest.mark.usefixtures("_meeting")
+@pytest.mark.parametrize("q_len", [1, 24])
+@pytest.mark.parametrize("far", [torch.finfo(BF16).min, -torch.inf, -3e6, 200.0])
+def test_parts_whose_scores_lie_far_apart(target, q_len, far):
+    """The bias moves all keys of one head, the first parts of another, and the last parts of a third."""
+    bias = torch.zeros(1, 4, 1, 2000, dtype=BF16)
+    bias[:, 0] = bias[:, 1, :, :1300] = bias[:, 2, :, 500:] = far
+    target.check(cache(1, 2000, q_len=q_len) | {"bias": bias, "return_lse": True})
 
 
 def test_results_repeat_whatever_the_scratch_space_held(target, monkeypatch):
