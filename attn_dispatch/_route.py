@@ -80,8 +80,10 @@ class Route:
         """Return the route for arguments that differ from this one's only in q_offset and in k's and v's
         shapes and strides. None means that they go the long way, which also names what is wrong with them.
         """
+        if self._refused or not isinstance(self._plan, QuickPlan):
+            return None
         call, k, v = self.call, t.k, t.v
-        if self._refused or not _SIZED_BY_KEYS.isdisjoint(call.features) or not k.dim() == v.dim() == 4:
+        if not _SIZED_BY_KEYS.isdisjoint(call.features) or not k.dim() == v.dim() == 4:
             return None
         if self._views:
             t = canonical(t, options)
@@ -96,7 +98,6 @@ class Route:
             and is_aligned(v, LOW_BITS + 1)
             and self._ranking.interval(call.q_len, kv_len) == self._interval
             and (longer := with_key_length(call, t, options, kv_len))
-            and isinstance(self._plan, QuickPlan)
             and (plan := self._plan.resized(longer, t))
         ):
             return None
