@@ -66,12 +66,12 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
     kernel = SplitKernel(
         variant,
         merge_variant(defines),
-        tile.rows,
-        1,
-        tile.resident,
-        step,
-        4 * tile.warps * step,
-        _may_balance(call),
+        rows=tile.rows,
+        heads=1,
+        resident=tile.resident,
+        grain=step,
+        least_keys=4 * tile.warps * step,
+        may_balance=_may_balance(call),
     )
     return SplitForward(call, t, kernel)
 

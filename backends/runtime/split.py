@@ -44,12 +44,16 @@ class SplitKernel(NamedTuple):
     may_balance: bool = True
 
 
+def keys_in_reach(call: Call, queries: int) -> int:
+    """Return the most keys that so many neighbouring queries see."""
+    if call.left is None or call.right is None:
+        return call.kv_len
+    return min(call.kv_len, call.left + call.right + queries)
+
+
 def share_keys(call: Call, t: Tensors, kernel: SplitKernel, streams: int) -> tuple[int, bool]:
     """Return a stream's blocks, and whether they share all sequences rather than each having that many."""
-    keys = call.kv_len
-    if call.left is not None and call.right is not None:
-        keys = min(keys, call.left + call.right + call.q_len)
-    most = keys // kernel.least_keys or 1
+    most = keys_in_reach(call, call.q_len) // kernel.least_keys or 1
     slots = call.device.multiprocessors * kernel.resident
     wave = slots // streams or 1
     each = min(wave // call.batch or 1, most)
