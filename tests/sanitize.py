@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 
 import attn_dispatch
 
+from .contract.test_cache_prefill import LAYOUTS, prefill
 from .contract.test_decoding import CASES, CHUNKS
 from .contract.test_edge_cases import out_of_range_indices
 from .support.cases import OPTION_SETS, cases
@@ -49,6 +50,8 @@ def main():
         run(arguments, options.backend)
     for make in [*CASES.values(), *CHUNKS.values()][index::count]:
         run(make(), options.backend)
+    for layout in LAYOUTS[index::count]:
+        run(prefill(*layout), options.backend)
     torch.cuda.synchronize()
     print(f"{attn_dispatch.stats()[options.backend].calls} calls through {options.backend}")
 

@@ -13,6 +13,7 @@ from ..runtime import kernels, params
 from ..runtime.merge import RAGGED
 from ..runtime.passes import BackwardPass, ForwardPass, KernelPlan
 from ..runtime.split import MAX_QUERIES
+from ..runtime.tensor_map import SWIZZLE_ROWS
 from . import decode, few_queries, hopper
 from .backward import Backward
 from .forward import Forward
@@ -42,10 +43,11 @@ class FlashBackend(Backend):
 
     def declines(self, call: Call, tensors: Tensors) -> list[str]:
         if max(call.head_dim, call.value_dim) > WIDEST_HEAD and (
-            call.training or not hopper.serves(call, tensors)
+            call.training or not hopper.serves(call, tensors) or hopper.copies_rows(tensors)
         ):
             return [
-                f"takes head dims over {WIDEST_HEAD} only in inference, with neither pages nor 8-bit values"
+                f"takes head dims over {WIDEST_HEAD} only in inference, with no 8-bit values, "
+                f"and no page size but a multiple of {SWIZZLE_ROWS}"
             ]
         return params.size_refusals(call, tensors)
 
@@ -57,22 +59,22 @@ class FlashBackend(Backend):
 
 
 def _forward_pass(call: Call, tensors: Tensors) -> ForwardPass:
-    on_hopper = hopper.serves(call, tensors)
-    if decode.serves(call):
-        outgrown = on_hopper and _outgrows_decoding(call, tensors)
-        return HopperForward(call, tensors) if outgrown else decode.decode_pass(call, tensors)
-    if on_hopper and (not hopper.is_too_short(call) or few_queries.share_work(call, tensors).heads > 1):
-        return HopperForward(call, tensors)
-    return Forward(call, tensors)
+    if hopper.serves(call, tensors):
+        sharing = few_queries.share_work(call, tensors)
+        if _is_faster_on_hopper(call, tensors, sharing.heads):
+            return HopperForward(call, tensors, sharing)
+    return decode.decode_pass(call, tensors) if decode.serves(call) else Forward(call, tensors)
 
 
-def _outgrows_decoding(call: Call, tensors: Tensors) -> bool:
-    """Tell whether Hopper's forward pass is faster for a call that the decoding kernel would take."""
+def _is_faster_on_hopper(call: Call, tensors: Tensors, tile_heads: int) -> bool:
+    if not decode.serves(call):
+        return tile_heads > 1 or not hopper.is_too_short(call)
+    decode_reads, copies_rows = call.batch * decode.tiles_of_group(call), hopper.copies_rows(tensors)
     if call.q_len > MAX_QUERIES:
-        return "packed" not in call.features
+        return decode_reads > call.batch or not copies_rows
     # Either is bound by its reads of the keys. Only the decoding kernel balances rows of unequal length.
-    hopper_reads = few_queries.tiles_of_group(call, few_queries.share_work(call, tensors).heads)
-    return hopper_reads < decode.tiles_of_group(call) and RAGGED.isdisjoint(call.features)
+    hopper_reads = few_queries.tiles_of_key_head(call, tile_heads)
+    return hopper_reads < decode_reads and RAGGED.isdisjoint(call.features) and not copies_rows
 
 
 BACKEND = FlashBackend()

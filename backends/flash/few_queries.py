@@ -6,6 +6,7 @@ from attn_dispatch._arguments import Tensors
 from attn_dispatch._call import Call
 
 from ..runtime.params import ceil_div
+from ..runtime.split import keys_in_reach
 from .hopper import GROUP_ROWS
 
 _TILE_ROWS = 2 * GROUP_ROWS
@@ -24,25 +25,27 @@ class Sharing(NamedTuple):
 ALONE = Sharing(1, 1)
 
 
-def tiles_of_group(call: Call, heads: int) -> int:
-    """Return how many tiles read each key, with this many heads in a tile."""
-    return ceil_div(call.heads // call.kv_heads, heads) * ceil_div(call.q_len, _TILE_ROWS // heads)
+def tiles_of_key_head(call: Call, heads: int) -> int:
+    """Return the most tiles that one key head has in all sequences, with this many heads in a tile."""
+    rows, tokens = _TILE_ROWS // heads, call.out_shape[2]
+    tiles = call.batch * ceil_div(call.q_len, rows)
+    if "packed" in call.features:
+        tiles = min(tiles, tokens // rows + call.batch)
+    return ceil_div(call.heads // call.kv_heads, heads) * tiles
 
 
 def share_work(call: Call, t: Tensors) -> Sharing:
-    if "packed" in call.features:
-        return ALONE
-    heads = min(_HEADS, key=lambda heads: tiles_of_group(call, heads))
+    tiles = {heads: tiles_of_key_head(call, heads) for heads in _HEADS}
+    heads = min(tiles, key=tiles.__getitem__)
     # A tile has one entry in the mask's map.
     masks_by_head = t.mask is not None and t.mask.shape[1] > 1 and t.mask.stride(1) != 0
-    if masks_by_head or tiles_of_group(call, heads) > _WORTH_A_VARIANT * tiles_of_group(call, 1):
+    # In a packed call, the few tiles saved may be those of decoding steps, with far more keys than the rest.
+    saves_little = tiles[heads] > _WORTH_A_VARIANT * tiles[1] and "packed" not in call.features
+    if masks_by_head or saves_little:
         heads = 1
 
-    keys = call.kv_len
-    if call.left is not None and call.right is not None:
-        keys = min(keys, call.left + call.right + _TILE_ROWS)
-    tiles = call.batch * call.kv_heads * tiles_of_group(call, heads)
-    parts = max(min(call.device.multiprocessors // tiles, keys // _LEAST_PART_KEYS), 1)
+    keys = keys_in_reach(call, _TILE_ROWS)
+    parts = min(call.device.multiprocessors // (call.kv_heads * tiles[heads]), keys // _LEAST_PART_KEYS) or 1
     # The merge does not know dropout's scale.
     pays = keys - keys // parts > _MERGE_KEYS and not call.dropout_p
     return Sharing(heads, parts if pays else 1)

@@ -10,7 +10,14 @@ from attn_dispatch._call import Call
 
 from ..runtime.driver import Kernel
 from ..runtime.params import POINTER, Schedule, address, round_up
-from ..runtime.tensor_map import MAP_ALIGNMENT, MAX_STRIDE_BYTES, PANEL_COLUMNS, tensor_map
+from ..runtime.tensor_map import (
+    MAP_ALIGNMENT,
+    MAX_STRIDE_BYTES,
+    PANEL_COLUMNS,
+    SWIZZLE_ROWS,
+    UNUSED_MAP,
+    tensor_map,
+)
 from .tiles import ELEMENT_BYTES
 
 GROUP_THREADS, GROUP_ROWS = 128, 64
@@ -23,13 +30,15 @@ _UNEVEN = frozenset({"causal", "window", "mask", "kv_starts", "kv_lens", "packed
 
 
 def serves(call: Call, t: Tensors) -> bool:
-    """The TMA copies whole boxes as they are stored, so pages and 8-bit values take the mma.sync kernels."""
     return (
         call.device.arch == call.device.real_arch == 90
-        and t.block_table is None
-        and t.k_scale is None
         and ELEMENT_BYTES * max(*t.q.stride(), *t.k.stride(), *t.v.stride()) <= MAX_STRIDE_BYTES
     )
+
+
+def copies_rows(t: Tensors) -> bool:
+    """Tell whether threads must copy the keys. The TMA copies only whole boxes, as they are stored."""
+    return t.k_scale is not None or (t.block_table is not None and t.k.shape[2] % SWIZZLE_ROWS != 0)
 
 
 def is_too_short(call: Call) -> bool:
@@ -56,8 +65,12 @@ class PersistentLaunch:
         self._device = call.torch_device
 
     def run(self, kernel: Kernel, boxes: Iterable[tuple[Tensor, int]], arguments: bytes) -> None:
-        """The kernel takes a map for each (tensor, box height), `arguments`, the schedule and a counter."""
+        """The kernel takes a map for each (tensor, box height), `arguments`, the schedule and a counter.
+
+        A height of 0 marks a map that it does not use.
+        """
         counter = torch.zeros(1, dtype=torch.int32, device=self._device) if self._counted else None
         ticket = POINTER.pack(address(counter))
-        packed = b"".join([*[tensor_map(*box) for box in boxes], arguments, self._schedule, ticket])
+        maps = [tensor_map(tensor, height) if height else UNUSED_MAP for tensor, height in boxes]
+        packed = b"".join([*maps, arguments, self._schedule, ticket])
         kernel.launch(self._blocks, packed + bytes(-len(packed) % MAP_ALIGNMENT))

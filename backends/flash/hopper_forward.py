@@ -1,5 +1,6 @@
 """The forward pass on Hopper."""
 
+import math
 import struct
 from typing import NamedTuple
 
@@ -11,14 +12,15 @@ from ..runtime.mask_map import CLASSIFY, NO_MAP, map_tiles
 from ..runtime.merge import WHOLE, lay_out_parts, merge_variant
 from ..runtime.params import POINTER, ceil_div, query_schedule, round_up, variant_defines
 from ..runtime.passes import ForwardPass, Kernels
-from .few_queries import ALONE, share_work
-from .hopper import CONTROL_BYTES, GROUP_ROWS, GROUP_THREADS, PersistentLaunch, row_bytes
+from .few_queries import ALONE, Sharing
+from .hopper import CONTROL_BYTES, GROUP_ROWS, GROUP_THREADS, PersistentLaunch, copies_rows, row_bytes
 from .tiles import ELEMENT_BYTES
 
 MAX_HEAD_DIM = 512
 # A warpgroup's registers hold this many columns of the output. Wider values take a launch for each slice.
 _WIDEST_SLICE = 256
 _PRODUCER_REGISTERS = 40
+_COPIER_REGISTERS = 56  # For a producer that copies rows itself.
 _HEAD_SHIFT = struct.Struct("Q")
 
 
@@ -47,7 +49,9 @@ TILES = {
 # tiles pay only on long rows that are not cut by a diagonal, and it has no registers to spare for options.
 _THREE_GROUPS = HopperTile(3, 96, stages=4)
 _THREE_GROUPS_FROM_QUERIES = 2048
-_NOT_FOR_THREE_GROUPS = frozenset({"causal", "window", "mask", "bias", "dropout", "packed"})
+_NOT_FOR_THREE_GROUPS = frozenset(
+    {"causal", "window", "mask", "bias", "dropout", "packed", "paged", "int8", "float8"}
+)
 _SMALL = [HopperTile(2, keys, query_stages=1) for keys in (64, 48, 32)]
 
 
@@ -65,18 +69,26 @@ def hopper_tile(call: Call, value_dim: int, few_queries: bool) -> HopperTile:
     )
 
 
+def _box_keys(t: Tensors, tile: HopperTile) -> int:
+    """Return how many keys one copy by the TMA brings, or 0 if threads copy them."""
+    if copies_rows(t):
+        return 0
+    return tile.keys if t.block_table is None else math.gcd(tile.keys, t.k.shape[2])
+
+
 class HopperForward(ForwardPass):
-    def __init__(self, call: Call, t: Tensors) -> None:
+    def __init__(self, call: Call, t: Tensors, sharing: Sharing) -> None:
         # Slices are equally wide, and may overlap, so that one kernel serves them all.
         slices = ceil_div(call.value_dim, _WIDEST_SLICE)
         self._width = ceil_div(call.value_dim, 8 * slices) * 8
         self._starts = [min(index * self._width, call.value_dim - self._width) for index in range(slices)]
-        sharing = share_work(call, t) if slices == 1 else ALONE
+        sharing = sharing if slices == 1 else ALONE
         self._tile = tile = hopper_tile(call, self._width, sharing != ALONE)
         self._head_rows = tile.queries // sharing.heads
         schedule = query_schedule(call, t, self._head_rows, sharing.heads)
         self._launch = PersistentLaunch(call, schedule, sharing.parts)
         self._parts = lay_out_parts(call, sharing.parts) if sharing.parts > 1 else WHOLE
+        self._box_keys = _box_keys(t, tile)
         self._head_shift = _HEAD_SHIFT.pack(sharing.heads.bit_length() - 1)
         shared_bytes = tile.shared_bytes(call.head_dim, self._width)
         staging = ELEMENT_BYTES * tile.queries * round_up(self._width, 16)
@@ -85,11 +97,12 @@ class HopperForward(ForwardPass):
             variant_defines(call, t),
             VALUE_DIM=self._width,
             BLOCK_KEYS=tile.keys,
+            BOX_KEYS=self._box_keys,
             FEW_QUERIES=sharing != ALONE,
             STAGES=tile.stages,
             QUERY_STAGES=tile.query_stages,
             STAGES_OUTPUT=stages_output,
-            PRODUCER_REGISTERS=_PRODUCER_REGISTERS,
+            PRODUCER_REGISTERS=_PRODUCER_REGISTERS if self._box_keys else _COPIER_REGISTERS,
         )
         self.variants = {
             "forward": Variant(
@@ -118,7 +131,7 @@ class HopperForward(ForwardPass):
                 v = v.narrow(3, start, self._width)
                 out = POINTER.unpack_from(outputs)[0] + ELEMENT_BYTES * start
                 own_outputs = POINTER.pack(out) + outputs[POINTER.size :]
-            boxes = ((t.q, self._head_rows), (t.k, tile.keys), (v, tile.keys))
+            boxes = ((t.q, self._head_rows), (t.k, self._box_keys), (v, self._box_keys))
             self._launch.run(
                 loaded["forward"], boxes, params + own_outputs + split + self._head_shift + tile_map
             )

@@ -52,7 +52,7 @@ FORWARD = {
     128: [ForwardTile(128, 64, 4), ForwardTile(64, 64, 4)],
     256: [ForwardTile(64, 64, 4)],
 }
-# For calls with too few tiles to fill the GPU, and for options whose registers the large tiles can't spare.
+# For calls with too few tiles to fill the GPU, and for a bias, whose registers the large tiles can't spare.
 SMALL_FORWARD = {
     128: [ForwardTile(64, 64, 4)],
     256: [ForwardTile(64, 32, 4)],
@@ -66,7 +66,6 @@ BACKWARD = {
         BackwardTile(32, 32, 4, sharers=2, stages=1),
     ],
 }
-_REGISTER_HUNGRY = frozenset({"bias", "paged", "int8", "float8"})
 
 
 def backward_width(call: Call) -> int:
@@ -80,7 +79,7 @@ def forward_tile(call: Call) -> ForwardTile:
     large = _first_fit(FORWARD, call, call.value_dim)
     blocks = call.batch * call.heads * ceil_div(call.q_len, large.queries)
     wave = call.device.multiprocessors * resident_blocks(large, call)
-    if blocks < wave or call.q_len <= large.queries // 2 or call.features & _REGISTER_HUNGRY:
+    if blocks < wave or call.q_len <= large.queries // 2 or "bias" in call.features:
         return _first_fit(SMALL_FORWARD, call, max(call.head_dim, call.value_dim))
     return large
 

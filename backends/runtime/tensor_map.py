@@ -9,10 +9,12 @@ from torch import Tensor
 from . import driver
 
 PANEL_COLUMNS = 64
+SWIZZLE_ROWS = 8  # A box must begin where the pattern does.
 MAX_STRIDE_BYTES = 2**40 - 1
 MAP_ALIGNMENT = 64
 
 _MAP_BYTES = 128
+UNUSED_MAP = bytes(_MAP_BYTES)
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS = 1, 0, 3, 2, 0
 
 

@@ -161,8 +161,24 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work) {
   meeting.deliver(result_of);
 }
 
+// A block reads its length, then its pages, and only then its keys. A model's other layers will have pushed
+// the first two out of the cache, so they are sent for together. The blocks share the table, from the rows'
+// starts.
+DEVICE void prefetch_length_and_pages(const Params& p) {
+  constexpr u32 kSectorEntries = 8;
+  const Problem& s = p.problem;
+  if (threadIdx.x >= kWarpSize) return;
+  prefetch_to_l2(
+      index_at(p.in.kv_lens, s.kv_lens, 0, lesser<u32>(threadIdx.x * kSectorEntries, s.batch - 1)));
+  const u32 sector = blockIdx.x * kWarpSize + threadIdx.x;
+  const u32 row_sectors = slot_of_key(s, s.k_rows - 1) / kSectorEntries + 1;
+  prefetch_to_l2(index_at(p.in.block_table, s.block_table, sector % s.batch,
+                          sector / s.batch % row_sectors * kSectorEntries));
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     flash_decode(const SplitArguments args) {
+  if constexpr (kPaged) prefetch_length_and_pages(args.params);
   // Otherwise a block finds its keys without reading memory, while the kernel before it ends.
   if (kHasMask || args.split.ragged) wait_for_previous_kernel();
   for (DecodeWork work(args); work.advance();) attend(args, work);

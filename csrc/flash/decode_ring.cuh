@@ -169,7 +169,7 @@ class KeyRing {
   template <class Source>
   DEVICE const KvElement* start_of_row(const Source& source, int first, int row) const {
     if constexpr (!kPaged) return source.dense_row(first + row);
-    const u64 own = reinterpret_cast<u64>(source.paged_row(place_));
+    const u64 own = reinterpret_cast<u64>(source.row(place_));
     return reinterpret_cast<const KvElement*>(__shfl_sync(kAllLanes, own, row));
   }
 
@@ -185,7 +185,7 @@ class KeyRing {
                                        work_.keys.contains(first + row + step));
       });
     } else {
-      source.template copy<kWarpSize>(tile, first, lane_index());
+      source.template load<kWarpSize>(tile, first, lane_index());
     }
   }
 

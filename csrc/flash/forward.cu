@@ -1,5 +1,5 @@
 // The FlashAttention-2 forward pass on mma.sync. A block owns a tile of queries and walks over the keys.
-#include "flash/kv_source.cuh"
+#include "flash/kv_gather.cuh"
 #include "flash/score_tile.cuh"
 #include "flash/warp_softmax.cuh"
 #include "primitives/products.cuh"
@@ -28,6 +28,15 @@ struct Arguments {
   Schedule schedule;
 };
 
+template <class Gather, class Tile, class Source>
+DEVICE void start_copy(Gather& gather, const Tile& tile, const Source& source, int first) {
+  if constexpr (kPaged || kQuantized) {
+    gather.start(tile, source, first);
+  } else {
+    source.template load<kThreads>(tile, first);
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_forward(const Arguments args) {
   const Params& p = args.params;
   const Work<Along::kQueries, kBlockQueries> work(p, args.schedule, blockIdx.x);
@@ -44,12 +53,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_fo
   const TileWalk walk =
       TileWalk::over_keys(args.map, sequence.batch, work.head, work.slot, seen.tiles<kBlockKeys>());
 
+  KvGather<KeyTile, kThreads> k_copy;
+  KvGather<ValueTile, kThreads> v_copy;
   int tile = walk.first();
   if (walk.has(tile)) {
     const auto queries =
         rows_of<const Element>(p.in.q, p.problem.q, sequence.batch, work.head, sequence.q_first);
     load_tile<kHeadDim, kThreads>(q_tile, queries, work.first, {0, sequence.q_len});
-    keys.load<kThreads>(k_tile, tile * kBlockKeys);
+    start_copy(k_copy, k_tile, keys, tile * kBlockKeys);
     commit_copies();
   }
 
@@ -62,8 +73,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_fo
   // K and V each have one buffer: each loads while the product with the other runs.
   while (walk.has(tile)) {
     wait_copies();
+    k_copy.finish(k_tile);
     __syncthreads();
-    values.load<kThreads>(v_tile, tile * kBlockKeys);
+    start_copy(v_copy, v_tile, values, tile * kBlockKeys);
     commit_copies();
 
     Scores scores =
@@ -73,8 +85,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) flash_fo
 
     tile = walk.after(tile);
     wait_copies();
+    v_copy.finish(v_tile);
     __syncthreads();
-    if (walk.has(tile)) keys.load<kThreads>(k_tile, tile * kBlockKeys);
+    if (walk.has(tile)) start_copy(k_copy, k_tile, keys, tile * kBlockKeys);
     commit_copies();
 
     softmax.weigh(scores, [&](const auto& factor) { output.scale_rows(factor); });

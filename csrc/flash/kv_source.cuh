@@ -1,4 +1,4 @@
-// Loads one head's keys or values into tiles, from a dense, paged or 8-bit cache.
+// Where one head's keys or values lie, in a dense, paged or 8-bit cache.
 #pragma once
 
 #include "primitives/tiles.cuh"
@@ -19,31 +19,10 @@ class KvSource {
         rows_(rows_of<const KvElement>(kValues ? p.in.v : p.in.k, strides(), kPaged ? 0 : sequence.batch,
                                        kv_head, kPaged ? 0 : sequence.k_first)) {}
 
-  // Fills a half-precision tile with the keys from `first` on.
+  // Starts copying the keys from `first` on, as they are stored. kv_gather.cuh does it for pages.
   template <int kThreads, class Tile>
   DEVICE void load(const Tile& tile, int first, int thread = threadIdx.x) const {
-    if constexpr (kQuantized) {
-      each_row<Tile, kThreads>(
-          first, thread,
-          [&](int row, int chunk, int step, const KvElement* source, KeyPlace place, bool valid) {
-            dequantize_row(tile, row, chunk, step, source, valid ? scale(place) : 0, valid);
-          });
-    } else {
-      copy<kThreads>(tile, first, thread);
-    }
-  }
-
-  // Starts copying them as they are stored.
-  template <int kThreads, class Tile>
-  DEVICE void copy(const Tile& tile, int first, int thread) const {
-    if constexpr (kPaged) {
-      each_row<Tile, kThreads>(
-          first, thread, [&](int row, int chunk, int step, const KvElement* source, KeyPlace, bool valid) {
-            copy_row_async<kWidth>(tile, row, chunk, step, chunk_of(source, chunk), valid);
-          });
-    } else {
-      load_tile<kWidth, kThreads>(tile, rows_, first, valid_, thread);
-    }
+    load_tile<kWidth, kThreads>(tile, rows_, first, valid_, thread);
   }
 
   // Puts a key's scale in shared memory as a float, or zero; asynchronously if it is stored as one.
@@ -55,9 +34,13 @@ class KvSource {
     }
   }
 
+  DEVICE bool holds(int key) const { return valid_.contains(key); }
+  DEVICE KeyPlace place(int key, bool valid) const { return place_of_key(p_, sequence_, key, valid); }
+  DEVICE float scale(KeyPlace place) const { return load_float(scales(), scale_dtype(), scale_index(place)); }
   DEVICE i64 head_stride() const { return strides().head; }
   DEVICE const KvElement* dense_row(int key) const { return rows_[key]; }
-  DEVICE const KvElement* paged_row(KeyPlace place) const {
+  DEVICE const KvElement* row(KeyPlace place) const {
+    if constexpr (!kPaged) return dense_row(place.row - sequence_.k_first);
     return rows_.first + (place.batch * strides().batch + place.row * strides().row);
   }
   static DEVICE const KvElement* chunk_of(const KvElement* row, int chunk) {
@@ -70,36 +53,6 @@ class KvSource {
   DEVICE int scale_dtype() const { return kValues ? p_.problem.v_scale_dtype : p_.problem.k_scale_dtype; }
   DEVICE i64 scale_index(KeyPlace place) const {
     return (kValues ? p_.problem.v_scale : p_.problem.k_scale).offset(place.batch, kv_head_, place.row);
-  }
-  DEVICE float scale(KeyPlace place) const { return load_float(scales(), scale_dtype(), scale_index(place)); }
-
-  template <class Tile, int kThreads, class Visit>
-  DEVICE void each_row(int first, int thread, Visit visit) const {
-    for_own_rows<Tile, kThreads>(thread, [&](int row, int chunk, int step) {
-      const int key = first + row + step;
-      const bool valid = valid_.contains(key);
-      const KeyPlace place = place_of_key(p_, sequence_, key, valid);
-      visit(row, chunk, step, kPaged ? paged_row(place) : rows_[first + row] + step * rows_.stride, place,
-            valid);
-    });
-  }
-
-  template <class Tile>
-  static DEVICE void dequantize_row(const Tile& tile, int row, int chunk, int row_step,
-                                    const KvElement* source, float scale, bool valid) {
-    using Stored = Vector<KvElement, kChunkElements>;
-#pragma unroll
-    for (int step = 0; step < Tile::kChunks; step += Tile::kRun) {
-      const bool real = valid && (chunk + step) * kChunkElements < kWidth;
-      const Stored stored = real ? reinterpret_cast<const Stored*>(source)[chunk + step] : Stored{};
-      Chunk converted;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        converted.word[i] =
-            pack<Element>(to_float(stored.at[2 * i]) * scale, to_float(stored.at[2 * i + 1]) * scale);
-      }
-      shared_at<Chunk>(tile.address(row, chunk, row_step, step)) = converted;
-    }
   }
 
   const Params& p_;

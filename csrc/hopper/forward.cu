@@ -122,11 +122,14 @@ class Consumer {
   DEVICE void each_partial_row(const Item& item, Visit visit) const {
     const Problem& s = p_.problem;
     const u32 head = head_of(item), number = args_.split.even_items(item.sequence.index).begin + item.part;
+    // Tokens outside every packed sequence, or past max_seqlen_q, have no slot. The merge gives them zeros.
+    const int rows = item.sequence.index == item.sequence.batch ? args_.split.rows : 0;
 #pragma unroll
     for (int r = 0; r < Softmax::kLaneRows; ++r) {
       const int query = first_query(item) + lane_row() + row_step(r);
-      if (query < item.sequence.q_len)
-        visit(r, args_.split.slot(s, number, head / s.group, query * s.group + head % s.group));
+      const i64 row = i64(query) * s.group + head % s.group;
+      if (query < item.sequence.q_len && row < rows)
+        visit(r, args_.split.slot(s, number, head / s.group, row));
     }
   }
 
@@ -162,7 +165,7 @@ class Consumer {
 
   DEVICE void await_values(TileNote note) const {
     shared_.v_ring.wait_full();
-    if (note.is(TileNote::kPadded)) {
+    if (!kCopiesRows && note.is(TileNote::kPadded)) {
       // Every group writes the same zeros, which spares them waiting for each other.
       const Span keys = shared_.item(note.number()).keys;
       shared_.v[shared_.v_ring.stage()].zero_rows_outside<kGroupThreads>(
@@ -216,11 +219,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     hopper_forward(const __grid_constant__ Arguments args) {
   if (threadIdx.x == kWarpSize) {
     prefetch_map(args.q);
-    prefetch_map(args.k);
-    prefetch_map(args.v);
+    if constexpr (!kCopiesRows) {
+      prefetch_map(args.k);
+      prefetch_map(args.v);
+    }
   }
   const Shared shared;
-  run_roles(
+  run_roles<kProducerWarps>(
       shared, [&] { Producer(args, shared).run(); }, [&](int group) { Consumer(args, shared, group).run(); });
 }
 

@@ -37,12 +37,12 @@ struct QueryWork {
   int part;
 
   DEVICE QueryWork(const Arguments& args, u32 ticket) : part(ticket % args.parts()) {
-    const Work<Along::kQueries, kBlockQueries> tile(args.params, args.schedule, ticket / args.parts());
+    const Work<Along::kQueries, kBlockQueries> tile(args.params, args.schedule, ticket / args.parts(),
+                                                    args.shift());
     sequence = tile.sequence;
     head = tile.head;
     slot = tile.slot;
-    const int first = tile.first >> args.shift();
-    queries = {first, lesser(first + args.head_rows(), sequence.q_len)};
+    queries = {tile.first, lesser(tile.first + args.head_rows(), sequence.q_len)};
     if constexpr (kFewQueries) {
       choose_heads(args.params.problem.group, args.shift());
       choose_keys(args.parts());

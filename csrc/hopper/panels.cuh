@@ -14,7 +14,7 @@ constexpr int kPanelColumns = 64, kPanelPitch = kPanelColumns * sizeof(Element),
 // Panels of 64 columns, one after another, each with the 128-byte swizzle. `base` is a multiple of 1024.
 template <int kRowCount, int kColumns>
 struct PanelTile {
-  static constexpr int kRows = kRowCount, kPanels = ceil_div(kColumns, kPanelColumns);
+  static constexpr int kRows = kRowCount, kWidth = kColumns, kPanels = ceil_div(kColumns, kPanelColumns);
   static constexpr int kPanelBytes = kRows * kPanelPitch, kBytes = kPanels * kPanelBytes;
 
   u32 base;

@@ -13,7 +13,7 @@ constexpr int kConsumerRegisters = kGroups == 2 ? (504 - kProducerRegisters) / 2
 static_assert(kGroups == 2 || kGroups == 3);
 
 // Ids of named barriers. The last two have one for each consumer group.
-enum NamedBarrier { kAllConsumers = 1, kOwnGroup, kTurn = kOwnGroup + 3 };
+enum NamedBarrier { kAllConsumers = 1, kProducerGroup, kOwnGroup, kTurn = kOwnGroup + 3 };
 
 // A ring of buffers, as one side sees it. Each has a barrier that says "full", and one that says "empty".
 template <int kStages>
@@ -25,10 +25,10 @@ class Ring {
 
   DEVICE explicit Ring(u32 barriers) : barriers_(barriers) {}
 
-  DEVICE void init() const {
+  DEVICE void init(int fillers = 1) const {
 #pragma unroll
     for (int i = 0; i < kStages; ++i) {
-      init_barrier(barriers_ + i * sizeof(u64), 1);
+      init_barrier(barriers_ + i * sizeof(u64), fillers);
       init_barrier(barriers_ + (kStages + i) * sizeof(u64), kConsumerThreads);
     }
   }
@@ -40,7 +40,7 @@ class Ring {
     parity_ ^= wraps;
   }
 
-  // The producer waits for room, and then one of its lanes announces the copies to come.
+  // The producer waits for room, and then each filler announces the bytes that the TMA is yet to bring.
   DEVICE void wait_empty() const { wait_phase(empty(), parity_ ^ 1); }
   DEVICE u32 fill(u32 bytes) const {
     arrive_expecting(full(), bytes);
@@ -69,6 +69,7 @@ class Tickets {
   DEVICE explicit Tickets(u32* counter) : counter_(counter) {}
 
   DEVICE u32 current() const { return current_; }
+  DEVICE void jump_to(u32 ticket) { current_ = ticket; }
   DEVICE void advance() {
     if (!counter_) {
       current_ += gridDim.x;
@@ -104,7 +105,7 @@ struct alignas(8) TileNote {
 };
 
 // Sets up the rings, then runs each warp in its role. consume() gets the warpgroup's number.
-template <class Shared, class Produce, class Consume>
+template <int kProducerWarps = 1, class Shared, class Produce, class Consume>
 DEVICE void run_roles(const Shared& shared, Produce produce, Consume consume) {
   if (threadIdx.x == 0) {
     shared.init();
@@ -115,7 +116,7 @@ DEVICE void run_roles(const Shared& shared, Produce produce, Consume consume) {
   const int warp = warp_index();
   if (warp < kGroupThreads / kWarpSize) {
     shrink_registers<kProducerRegisters>();
-    if (warp == 0) produce();
+    if (warp < kProducerWarps) produce();
   } else {
     grow_registers<kConsumerRegisters>();
     consume(warp / (kGroupThreads / kWarpSize) - 1);

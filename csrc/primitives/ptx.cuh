@@ -54,6 +54,9 @@ DEVICE void load_from_l2(Vector<float, 4>& x, const void* source, bool valid) {
                : "memory");
 }
 
+// Only a hint. It gives no value, so it may come before wait_for_previous_kernel().
+DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Adds one and returns the old count. Between two barriers, it publishes the block's writes, and shows the
 // block those of all that arrived before.
 DEVICE u64 count_arrival(u64* count) {

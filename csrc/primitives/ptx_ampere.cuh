@@ -86,6 +86,15 @@ DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
+// Two float8 values as float16. Needs sm_89.
+DEVICE u32 float8_to_halves(u16 pair) {
+  u32 halves = 0;
+#if TARGET_ARCH >= 89
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+#endif
+  return halves;
+}
+
 // a * b + c on both halves of a pair.
 template <class T>
 DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {

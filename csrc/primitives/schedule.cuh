@@ -27,7 +27,8 @@ struct Work {
 
   Work() = default;
 
-  DEVICE Work(const Params& p, const Schedule& schedule, u32 block) {
+  // With a shift, tiles are 2^shift times shorter than kSize, which span() does not know.
+  DEVICE Work(const Params& p, const Schedule& schedule, u32 block, int shift = 0) {
     const u32 section_blocks = schedule.section * schedule.tiles;
     const u32 first_stream = block / section_blocks * schedule.section;
     const u32 width = lesser<u32>(schedule.section, schedule.streams - first_stream);
@@ -42,11 +43,12 @@ struct Work {
     const void* boundaries = queries ? p.in.cu_seqlens_q : p.in.cu_seqlens_k;
     const int index = boundaries
                           ? sequence_of_tile<kSize>(boundaries, queries ? s.cu_seqlens_q : s.cu_seqlens_k,
-                                                    s.batch, queries ? s.q_rows : s.k_rows, slot)
+                                                    s.batch, queries ? s.q_rows : s.k_rows, slot, shift)
                           : u32(stream) / schedule.heads;
     sequence = Sequence(p, index);
     const int first_token = queries ? sequence.q_first : sequence.k_first;
-    first = (slot - (boundaries ? Sequence::first_packed_tile<kSize>(first_token, index) : 0)) * kSize;
+    first = (slot - (boundaries ? Sequence::first_packed_tile<kSize>(first_token, index, shift) : 0)) *
+            (kSize >> shift);
   }
 
   DEVICE Span span() const { return {first, first + kSize}; }

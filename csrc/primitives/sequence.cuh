@@ -99,20 +99,22 @@ struct Sequence {
 
   // Packed sequences number their tiles without a prefix sum: each starts at the tile of its first token,
   // plus one spare tile for each sequence before it. So `tokens / kSize + batch + 2` tiles hold them all.
+  // A token may take 2^shift rows of a tile.
   template <int kSize>
-  static DEVICE int first_packed_tile(int first_token, int index) {
-    return u32(first_token) / kSize + index + 1;
+  static DEVICE int first_packed_tile(int first_token, int index, int shift = 0) {
+    return (u32(first_token) << shift) / kSize + index + 1;
   }
 };
 
 // Finds the packed sequence that owns `tile` of the queries, or of the keys.
 template <int kSize>
-DEVICE int sequence_of_tile(const void* boundaries, const Small& layout, int batch, int tokens, int tile) {
+DEVICE int sequence_of_tile(const void* boundaries, const Small& layout, int batch, int tokens, int tile,
+                            int shift) {
   int low = -1, high = batch;
   while (low < high) {
     const int middle = low + (high - low + 1) / 2;
-    if (Sequence::first_packed_tile<kSize>(boundary(boundaries, layout, middle, batch, tokens), middle) <=
-        tile) {
+    const int first_token = boundary(boundaries, layout, middle, batch, tokens);
+    if (Sequence::first_packed_tile<kSize>(first_token, middle, shift) <= tile) {
       low = middle;
     } else {
       high = middle - 1;
@@ -140,16 +142,23 @@ struct KeyPlace {
   int batch, row;
 };
 
+// An entry of an index tensor, or the low word of an int64 one.
+DEVICE const u32* index_at(const void* data, const Small& layout, int row, int column) {
+  const i64 entry = row * layout.outer + column * layout.inner;
+  return static_cast<const u32*>(data) + (layout.dtype == kInt64 ? 2 * entry : entry);
+}
+
+DEVICE int slot_of_key(const Problem& s, int key) {
+  return int(u64(u32(key)) * s.page_multiplier >> s.page_shift);
+}
+
 // The page comes as the table has it, so that nothing waits for the load until checked() does.
 DEVICE KeyPlace unchecked_place(const Params& p, const Sequence& sequence, int key, bool valid = true) {
   const Problem& s = p.problem;
   if constexpr (kPaged) {
-    const int slot = int(u64(u32(key)) * s.page_multiplier >> s.page_shift);
-    const i64 entry = sequence.batch * s.block_table.outer + slot * s.block_table.inner;
-    // The low word of an int64 entry is enough.
-    const u32* word =
-        static_cast<const u32*>(p.in.block_table) + (s.block_table.dtype == kInt64 ? 2 * entry : entry);
-    return {int(load_or_zero<sizeof(u32)>(word, valid)), key - slot * s.page_size};
+    const int slot = slot_of_key(s, key);
+    const u32* entry = index_at(p.in.block_table, s.block_table, sequence.batch, slot);
+    return {int(load_or_zero<sizeof(u32)>(entry, valid)), key - slot * s.page_size};
   } else {
     return {sequence.batch, sequence.k_first + key};
   }

@@ -13,7 +13,7 @@ constexpr int kChunkElements = kChunkBytes / sizeof(Element);
 // banks.
 template <int kRowCount, int kColumns, class T = Element>
 struct SharedTile {
-  static constexpr int kRows = kRowCount;
+  static constexpr int kRows = kRowCount, kWidth = kColumns;
   static constexpr int kPitch = kColumns * sizeof(T);
   static constexpr int kChunks = kPitch / kChunkBytes;
   static constexpr int kBytes = kRows * kPitch;

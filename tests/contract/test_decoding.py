@@ -46,8 +46,15 @@ def with_lengths(lengths, **sizes):
     return cache(len(lengths), max(lengths), **sizes) | {"kv_lens": torch.tensor(lengths)}
 
 
-def in_pages(arguments):
-    return arguments | paged(arguments["k"], arguments["v"], arguments["kv_lens"], 16)
+def in_pages(arguments, page_size=16):
+    return arguments | paged(arguments["k"], arguments["v"], arguments["kv_lens"], page_size)
+
+
+def server_step(q_lens, kv_lens, page_size=16, heads=4, kv_heads=1, dim=64):
+    """Packed queries on a paged cache. The last three tokens are no sequence's."""
+    arguments = in_pages(with_lengths(kv_lens, kv_heads=kv_heads, dim=dim), page_size)
+    q = randn(sum(q_lens) + 3, heads, dim, grad=False)
+    return arguments | {"q": q, "cu_seqlens_q": boundaries(q_lens), "causal": True}
 
 
 def blocks_mask(*shape):
@@ -106,12 +113,37 @@ CHUNKS = {
     "wide heads": lambda: cache(1, 1500, kv_heads=1, q_len=20, dim=256) | {"causal": True},
     "training": lambda: qkv(1, 6, 40, 1500, kv_heads=2) | {"causal": True},
     "dropout": lambda: qkv(1, 4, 20, 400, kv_heads=1) | {"dropout_p": 0.25},
+    "pages": lambda: in_pages(with_lengths([2100, 77], kv_heads=1, q_len=20)) | {"causal": True},
+    "pages and a mask": lambda: (
+        in_pages(with_lengths([2048], q_len=24), 64) | {"mask": blocks_mask(1, 1, 24, 2048)}
+    ),
+    "pages of wide heads": lambda: in_pages(with_lengths([700], kv_heads=1, q_len=20, dim=256), 24),
+    "pages of the widest heads": lambda: in_pages(with_lengths([200, 31], kv_heads=1, dim=512)),
+    "packed, with split keys": lambda: server_step([20, 1], [2500, 1900]),
+    "packed, within max_seqlen_q": lambda: server_step([1, 0, 18], [40, 9, 2200], 8) | {"max_seqlen_q": 18},
+    "a prompt among decoding steps": lambda: server_step(
+        [1, 1, 150, 0, 1, 33], [300, 1, 400, 50, 129, 33], heads=14, kv_heads=2
+    ),
+    "packed training": lambda: packed([20, 3], [1800, 700], kv_heads=1, tail=4) | {"causal": True},
 }
 
 
 @pytest.mark.parametrize("case", CHUNKS)
 def test_short_chunk_matches_float64(target, case):
     target.check(CHUNKS[case]() | {"return_lse": True})
+
+
+@pytest.mark.parametrize("page_size", [8, 16, 48, 256])
+@pytest.mark.parametrize("q_len", [1, 140])
+def test_pages_behind_the_window_may_be_gone(target, q_len, page_size):
+    """Servers free those pages, and leave anything in the table."""
+    arguments = in_pages(with_lengths([1000], q_len=q_len), page_size) | {"window": (300, 0)}
+    expected = target.check(arguments)["out"]
+    gone = arguments["block_table"][0, : (1000 - q_len - 300) // page_size]
+    for name in "kv":
+        arguments[name][gone] = torch.nan
+    gone[::2] = -1
+    assert torch.equal(target.attention(**target.require(arguments)).cpu(), expected)
 
 
 @pytest.mark.usefixtures("_meeting")

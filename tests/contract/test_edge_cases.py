@@ -235,6 +235,7 @@ def out_of_range_indices():
     cache = {"q": dense["q"].detach()} | paged(dense["k"], dense["v"], torch.tensor([32, 40]), 8)
     wild_table = cache | {"block_table": wild.repeat(5).view(2, 5)}
     sequences = packed([20, 20], [20, 20])
+    chunk = packed([100], [2000], kv_heads=1)
     return {
         "kv_lens": dense | {"kv_lens": wild},
         "kv_starts": dense | {"kv_starts": wild},
@@ -244,6 +245,8 @@ def out_of_range_indices():
         "cu_seqlens_q": sequences | {"cu_seqlens_q": boundaries([10**9, -(10**9) - 7])},
         "cu_seqlens_k": sequences | {"cu_seqlens_k": boundaries([30, 10**9])},
         "max_seqlen_q": sequences | {"max_seqlen_q": 3, "max_seqlen_k": 3},
+        "max_seqlen_q with split keys": chunk | {"max_seqlen_q": 20},
+        "cu_seqlens_q with split keys": chunk | {"cu_seqlens_q": torch.tensor([70, 99]), "max_seqlen_q": 30},
     }
 
 

@@ -18,6 +18,8 @@ CALLS = {
     "wide": {"dim": 256, "features": "causal training softcap"},
     "options": {"dim": 40, "features": "training deterministic mask bias alibi dropout"},
     "decode": {"dim": 128, "q_len": 1, "features": "paged int8"},
+    "paged prefill": {"dim": 128, "features": "causal paged"},
+    "8-bit prefill": {"dim": 96, "features": "causal int8"},
     "chunk": {"dim": 128, "q_len": 20, "features": "causal"},
 }
 

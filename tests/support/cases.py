@@ -174,7 +174,7 @@ def cases(draw, option_set):
         arguments["kv_lens"] = integers(0, capacities)
     if "paged" in options:
         arguments |= paged(
-            arguments["k"], arguments["v"], arguments["kv_lens"], draw(st.sampled_from([16, 1, 7, 256]))
+            arguments["k"], arguments["v"], arguments["kv_lens"], draw(st.sampled_from([16, 1, 7, 256, 24]))
         )
     for name, dtype in (("int8", torch.int8), ("float8", torch.float8_e4m3fn)):
         if name in options:

@@ -31,6 +31,7 @@ void load_from_l2(T& x, const void* source, bool valid) {
   if (valid) memcpy(&x, source, sizeof x);
 }
 
+inline void prefetch_to_l2(const void*) {}
 inline u64 count_arrival(u64* count) { return (*count)++; }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }

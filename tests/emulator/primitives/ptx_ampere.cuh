@@ -20,6 +20,10 @@ inline void copy_word_async(u32 destination, const void* source, bool valid) {
   copy_async(destination, source, valid, 4);
 }
 
+inline u32 float8_to_halves(u16 pair) {
+  return to_half(to_float(Float8{u8(pair)})).bits | u32(to_half(to_float(Float8{u8(pair >> 8)})).bits) << 16;
+}
+
 inline void sync_named(int id, int threads) { machine::meet(machine::block_barriers[id], threads); }
 
 inline void commit_copies() { ++machine::self().committed; }
