@@ -21,6 +21,10 @@ class Consumer {
   DEVICE void run() {
     TileNote previous = next_note();
     if (previous.is(TileNote::kEnd)) return;
+    // No product reads these zeros. Left undefined, the registers make assemblers before CUDA 12.9 run all
+    // products one at a time.
+    output_.clear();
+    pin(output_);
     if (group_ == kGroups - 1) pass_turn();
     step<false>(previous, previous);
     for (TileNote note = next_note(); !note.is(TileNote::kEnd); previous = note, note = next_note()) {
