@@ -116,7 +116,9 @@ def emulating(backend, arch):
     def poisoned(allocate):
         def allocate_nan(*args, **kwargs):
             tensor = allocate(*args, **kwargs)
-            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+            if tensor.is_floating_point():
+                tensor.data.fill_(torch.nan)
+            return tensor
 
         return allocate_nan
 

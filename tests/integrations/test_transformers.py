@@ -222,6 +222,12 @@ def test_gradient_checkpointing(reentrant):
     assert_agree(*([p.grad for p in model.parameters()] for model in (ours, eager)))
 
 
+needs_a_traceable_model = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="torch 2.6 can't trace transformers' own code in one graph"
+)
+
+
+@needs_a_traceable_model
 @pytest.mark.parametrize("how", ["padded", "packed", "by layer"])
 def test_compiled(how):
     torch.compiler.reset()
@@ -234,6 +240,7 @@ def test_compiled(how):
         assert_agree(logits_and_gradients(ours, inputs, keep), logits_and_gradients(eager, inputs, keep))
 
 
+@needs_a_traceable_model
 def test_a_static_caches_steps_share_one_compiled_graph():
     torch.compiler.reset()
     ours, eager = random_pair("llama", num_hidden_layers=1)
