@@ -63,6 +63,14 @@ def main():
         except AttnDispatchError as error:
             parser.error(str(error))
         print(f"{way:14}", *(f"{statistics.median(times):12.1f}" for times in zip(*rounds[1:], strict=True)))
+    gate = torch.rand(2, 4, 64, device=DEVICE)
+    functions = {
+        "score_mod": lambda score, b, h, p, j: score + gate[b, h, p] - gate[b, h, j],
+        "mask_mod": lambda b, h, p, j: ((p // 8 - j // 8).abs() <= 2) & ((p % 8 - j % 8).abs() <= 2),
+    }
+    for name, function in functions.items():
+        call = partial(attention, *inputs(2, 4, 64), **{name: function})
+        print(f"{name:14} {'':12} {statistics.median(microseconds(call) for _ in range(ROUNDS)):12.1f}")
 
 
 if __name__ == "__main__":

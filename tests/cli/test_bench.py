@@ -10,7 +10,7 @@ from attn_dispatch._tools.bench.problem import Problem
 from attn_dispatch._tools.bench.random_calls import random_workloads
 from attn_dispatch._tools.bench.runner import Result, Row, run_workload
 from attn_dispatch._tools.bench.summary import summarize
-from attn_dispatch._tools.bench.timing import race
+from attn_dispatch._tools.bench.timing import race, steadied
 from attn_dispatch._tools.bench.workloads import load_workloads, make_workload
 
 from ..core.plugins import Spy
@@ -200,7 +200,7 @@ def test_a_peer_that_voids_a_capture_does_not_harm_the_next(fresh):
 
 
 def test_large_rows_are_skipped_on_a_cpu(cli):
-    assert {workload.group for workload in load_workloads()} == {"dense", "variants", "decode"}
+    assert {workload.group for workload in load_workloads()} > {"dense", "variants", "decode"}
     rows = cli("bench --json --device cpu --rows video-32k,llama3-8b-128k").json["rows"]
     assert ["too large for a CPU" in row["skipped"] for row in rows] == [True, True]
 
@@ -302,3 +302,10 @@ def test_a_clock_that_sags_favours_no_contender():
 
     medians = race({name: SaggingTimer() for name in "abcd"}).values()
     assert max(medians) / min(medians) < 1.03  # One after another, they would differ by 15%.
+
+
+def test_rounds_at_two_clocks_give_the_ratio_of_either():
+    """The clock falls within the third round, so the plain medians would come from different clocks."""
+    rounds = [{"a": a, "b": b} for a, b in [(10, 11), (10, 11), (10, 13.2), (12, 13.2), (12, 13.2)]]
+    times = steadied(rounds)
+    assert times["b"] / times["a"] == pytest.approx(1.1)

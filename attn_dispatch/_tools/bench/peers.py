@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from . import specialists
-from .contenders import Contender, Declined, Forward, refuse_fields
+from .contenders import Contender, Declined, Forward, Way, refuse_fields
 from .problem import Inputs, Problem
 
 
@@ -127,6 +127,7 @@ _PEERS: dict[str, tuple[Callable[[Problem, Inputs], Forward], str]] = {
     "sdpa": (functools.partial(_sdpa, None), "torch"),
     "torch-fa2": (functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION), "torch"),
     "torch-cudnn": (functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION), "torch"),
+    "cudnn": (Way("cudnn").bind, "cudnn"),  # Its own graphs have a window and sinks, which torch's lack.
     "xformers": (_xformers, "xformers"),
     "fa3": (_fa3, "fa3_fwd_interface"),
     "fa4": (specialists.fa4, "flash_attn.cute"),

@@ -14,7 +14,7 @@ from .workloads import DOCUMENTS, Workload
 _CACHES = 4
 _MOST_SETS, _MOST_BYTES_OF_SETS = 64, 2**33
 _KEPT_SHARE = 0.8  # Of a random mask.
-_BLOCK, _KEPT_BLOCKS = 128, 0.1
+BLOCK, _KEPT_BLOCKS = 128, 0.1
 _GATE_LOGIT = 4.0  # A key fades over about 35 tokens.
 _NEIGHBOURS = 6  # On each side of a pixel.
 
@@ -53,11 +53,11 @@ class Problem:
             self._kept[..., 0] = True  # Some peers give NaN for a query that sees no key.
         elif workload.mask == "tree":
             self._kept = _tree(workload.q[2], kv_len, device).repeat(batch, 1, 1)
-        self._blocks = None
+        self.blocks = None
         if workload.mask == "blocks":
-            shape = batch, -(-workload.q[2] // _BLOCK), -(-kv_len // _BLOCK)
-            self._blocks = torch.rand(shape, device=device, generator=self._generator) < _KEPT_BLOCKS
-            self._blocks[..., 0] = True
+            shape = batch, -(-workload.q[2] // BLOCK), -(-kv_len // BLOCK)
+            self.blocks = torch.rand(shape, device=device, generator=self._generator) < _KEPT_BLOCKS
+            self.blocks[..., 0] = True
         self._listed = None
         if workload.top_k:
             merits = torch.rand(batch, workload.q[2], kv_len, device=device, generator=self._generator)
@@ -116,8 +116,8 @@ class Problem:
             seen = seen & (key >= position - w.window)
         if self._kept is not None:
             seen = seen & self._kept[batch, query, key]
-        if self._blocks is not None:
-            seen = seen & self._blocks[batch, query // _BLOCK, key // _BLOCK]
+        if self.blocks is not None:
+            seen = seen & self.blocks[batch, query // BLOCK, key // BLOCK]
         if w.mask == "neighbourhood":
             seen = seen & self._is_near(query, key)
         return seen & self._in_document(query, key) if w.mask == "documents" else seen
@@ -175,8 +175,8 @@ class Problem:
             options["kv_indices"] = self._listed[:, None].int()
         if w.mask == "documents":
             options["mask"] = self._in_document(query, key).repeat(w.q[0], 1, 1, 1)
-        elif self._blocks is not None:
-            options |= {"block_mask": self._blocks[:, None], "block_size": (_BLOCK, _BLOCK)}
+        elif self.blocks is not None:
+            options |= {"block_mask": self.blocks[:, None], "block_size": (BLOCK, BLOCK)}
         elif self._kept is not None and w.mask:
             options["mask"] = self._kept[:, None]
         elif self.lens is not None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .contenders import Declined, Forward, call_arguments, paged, refuse_fields
-from .problem import Inputs, Problem
+from .problem import BLOCK, Inputs, Problem
 from .workloads import DOCUMENTS
 
 _MLA_PAGE = 64  # The only size that FlashMLA takes.
@@ -23,17 +23,29 @@ def _require_bottom_right(problem: Problem) -> None:
         raise Declined("moves the queries with the lengths")
 
 
+def _block_lists(problem: Problem) -> object:
+    """Return each row's count and list of blocks to mask, which are none, and of blocks that are whole."""
+    assert problem.blocks is not None
+    kept = problem.blocks[:, None].int()
+    counts, lists = kept.sum(-1).int(), kept.argsort(dim=-1, descending=True, stable=True).int()
+    sparsity = import_module("flash_attn.cute.block_sparsity")
+    return sparsity.BlockSparseTensorsTorch(counts * 0, lists, counts, lists, block_size=(BLOCK, BLOCK))
+
+
 def fa4(problem: Problem, inputs: Inputs) -> Forward:
     refuse_fields(problem, "gate", "bias", "dropout", "top_k")
     _require_bottom_right(problem)
     w, (batch, _, length, _) = problem.workload, problem.workload.q
     documents = w.mask == "documents" and length % DOCUMENTS == 0
-    if w.mask not in (None, "padding") and not documents:
+    sparse = w.mask == "blocks" and not (w.causal or w.window is not None or inputs.q.requires_grad)
+    if w.mask not in (None, "padding") and not (documents or sparse):
         raise Declined("has no dense mask")
     cute = import_module("flash_attn.cute")
     options: dict[str, Any] = {"causal": bool(w.causal) or documents, "window_size": (w.window, None)}
     options |= {"softcap": w.softcap or 0.0, "learnable_sink": inputs.sinks}
     function = cute.flash_attn_func
+    if sparse:
+        options["block_sparse_tensors"] = _block_lists(problem)
     if problem.lens is not None:
         function = functools.partial(cute.flash_attn_varlen_func, seqused_k=problem.lens)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,9 +13,9 @@ BRIEF_BUDGET = 0.02  # For runs of a hundred calls or more.
 
 Step = Callable[[], object]
 
-_ROUNDS = 5
+_ROUNDS = 15
 _FEWEST_SAMPLES = 3
-_MOST_SAMPLES_A_ROUND = 200
+_MOST_SAMPLES_A_ROUND = 64
 # The gap between two replays is a few microseconds, which a graph this long hides.
 _SHORTEST_GRAPH = 5e-4
 _MOST_CALLS_A_GRAPH = 128
@@ -105,18 +104,32 @@ class Timer:
 def race(timers: Mapping[str, Timer], budget: float = DEFAULT_BUDGET) -> dict[str, float]:
     """Return each timer's median seconds a call, after about `budget` seconds of each.
 
-    Every round starts with another timer, so that clocks that sag under load slow all of them alike.
+    Clocks sag under load. So the timers take short turns, every round starts with another, and each round is
+    corrected for how much slower than usual its timers ran.
     """
     names = list(timers)
-    pending: dict[str, list[Callable[[], list[float]]]] = {name: [] for name in names}
-    for turn in range(_ROUNDS if names else 0):
-        first = turn * math.ceil(len(names) / _ROUNDS) % len(names)
-        for name in names[first:] + names[:first]:
+    pending: list[dict[str, Callable[[], list[float]]]] = [{} for _ in range(_ROUNDS if names else 0)]
+    for turn, started in enumerate(pending):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
             timer = timers[name]
             if turn < _FEWEST_SAMPLES or turn * timer.estimate < budget:
                 count = min(max(int(budget / _ROUNDS / timer.estimate), 1), _MOST_SAMPLES_A_ROUND)
-                pending[name].append(timer.start(count))
-    return {name: statistics.median(s for wait in waits for s in wait()) for name, waits in pending.items()}
+                started[name] = timer.start(count)
+    return steadied([{name: statistics.median(wait()) for name, wait in each.items()} for each in pending])
+
+
+def steadied(rounds: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Return each name's median time, without what slowed or sped a whole round."""
+
+    def medians(times: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        names = dict.fromkeys(name for each in times for name in each)
+        return {name: statistics.median(each[name] for each in times if name in each) for name in names}
+
+    usual, corrected = medians(rounds), []
+    for each in filter(None, rounds):
+        pace = statistics.median(time / usual[name] for name, time in each.items())
+        corrected.append({name: time / pace for name, time in each.items()})
+    return medians(corrected)
 
 
 def wall_race(

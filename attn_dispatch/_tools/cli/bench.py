@@ -196,7 +196,7 @@ def _contenders(arguments: argparse.Namespace, device: torch.device) -> list[Con
     names = installed_peers(device) if given is None else among("peer", given, (*PEER_NAMES, "none"))
     own = {contender.name for contender in contenders}
     for rival in (peer(name) for name in names if name != "none"):
-        # xformers and fa4 are both peers and names of our backends that wrap them.
+        # cudnn, xformers and fa4 are both peers and names of our backends that wrap them.
         contenders.append(
             dataclasses.replace(rival, name=f"{rival.name}-peer") if rival.name in own else rival
         )
