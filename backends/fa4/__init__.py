@@ -43,6 +43,8 @@ def _against_head_dims(call: Call) -> list[str]:
         return []
     if call.device.real_arch >= 100 and max(dims) > 128:
         return ["takes head dims up to 128 on Blackwell, or 192 with values of 128"]
+    if dims[0] <= 96 and dims[1] > 128:  # Its tile for such keys has no registers for the output.
+        return ["takes value head dims over 128 only with head dims over 96"]
     if call.training and dims[0] != dims[1]:
         return ["trains only equal head dims, or 192 with values of 128"]
     return []

@@ -49,6 +49,7 @@ EXPECTED = {
         "at most 65535 rows": is_huge,
         "with 32 bits": TORCH_KERNELS["with 32 bits"],
         "on Blackwell": lambda call: max(call.head_dim, call.value_dim) > 128,
+        "head dims over 96": lambda call: call.head_dim <= 96 and call.value_dim > 128,
         "equal head dims": lambda call: call.training and "value_dim" in call.features,
         "with the last key": lambda call: banded(call) and call.q_offset is not None,
         "the sinks' gradient": lambda call: call.training and {"sinks", "packed"} <= call.features,
