@@ -31,6 +31,8 @@ DEVICE u32 load_or_zero(const void* source, bool valid) {
   return bits;
 }
 
+DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
 // Hides how an address came about. The compiler would otherwise derive each of its neighbours from scratch,
 // in 64-bit arithmetic, where one addition or a constant in the instruction does.
 template <class T>
@@ -73,6 +75,18 @@ DEVICE u64 count_arrival(u64* count) {
   __threadfence();
 #endif
   return before;
+}
+
+// One instruction each from sm_90 on, if the assembler sees both halves together.
+DEVICE int greatest(int a, int b, int c) {
+  int result;
+  asm("{ .reg .s32 t; max.s32 t, %1, %2; max.s32 %0, t, %3; }" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+DEVICE int least(int a, int b, int c) {
+  int result;
+  asm("{ .reg .s32 t; min.s32 t, %1, %2; min.s32 %0, t, %3; }" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
 }
 
 DEVICE float fast_exp2(float x) {

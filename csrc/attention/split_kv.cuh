@@ -51,7 +51,8 @@ struct GroupRow {
 
 // One block's share. The sequences lie end to end on a line, measured in grains of kGrain keys, and the
 // stream's blocks cut it into equal stretches. A gap before each sequence stands for the cost of starting it.
-// Unless the split is balanced, each sequence is a line of its own, with no gap.
+// Unless the split is balanced, each sequence is a line of its own, with no gap. A balanced split does the
+// same where the lengths turn out so alike that no block then has more to do.
 //
 // With kSkipsKeys, those before `first_key` are left to others. The whole block must use it together.
 template <int kRowCount, int kGrain, int kHeadCount, bool kMayBalance = true, bool kSkipsKeys = false>
@@ -86,9 +87,10 @@ class SplitWork {
     while (!is_last_) {
       sequence = Sequence(p_, sequence.index + 1);
       const Span all = keys_to_share(sequence), grains = all.tiles<kGrain>();
-      const Span own = is_balanced() ? take_from_line(grains) : take_even_part(grains);
+      const bool on_line = is_balanced() && !even_parts_;
+      const Span own = on_line ? take_from_line(grains) : take_even_part(grains);
       keys = all.within({(grains.begin + own.begin) * kGrain, (grains.begin + own.end) * kGrain});
-      if (rows() > 0 && (!is_balanced() || !own.empty())) return true;
+      if (rows() > 0 && (!on_line || !own.empty())) return true;
     }
     return false;
   }
@@ -103,6 +105,7 @@ class SplitWork {
   DEVICE Span items() const {
     const int index = sequence.index;
     if (!is_balanced()) return even_items(split_, index);
+    if (even_parts_) return {int(index * (even_parts_ + 1)), int(index * (even_parts_ + 1) + even_parts_)};
     return {owner(line_.begin) + index, owner(line_.end - 1) + index + 1};
   }
 
@@ -137,10 +140,10 @@ class SplitWork {
 
   // These two return which of the sequence's grains this block takes, counted from the first.
   DEVICE Span take_even_part(Span grains) {
-    const u32 part = block_ % split_.blocks;
-    const u32 each = u32(grains.size()) / split_.blocks, extra = u32(grains.size()) % split_.blocks;
+    const u32 parts = is_balanced() ? even_parts_ : split_.blocks, part = block_ % parts;
+    const u32 each = u32(grains.size()) / parts, extra = u32(grains.size()) % parts;
     is_last_ = true;
-    is_whole_ = split_.blocks == 1;
+    is_whole_ = parts == 1;
     return {int(part * each + lesser(part, extra)), int((part + 1) * each + lesser(part + 1, extra))};
   }
 
@@ -187,6 +190,16 @@ class SplitWork {
       if (warp < threadIdx.x / kWarpSize) end += notes.warp_totals[warp];
     }
 
+    const u32 parts = busy_blocks() / p_.problem.batch;
+    const auto is_too_long = [&] { return own - gap() > int(length_ / busy_blocks() * parts); };
+    // The vote lets the compiler see a uniform branch.
+    if (parts && !__any_sync(kAllLanes, __syncthreads_or(is_too_long()))) {
+      even_parts_ = parts;
+      sequence.index = int(block_ / parts) - 1;
+      is_last_ = block_ >= parts * p_.problem.batch;
+      return;
+    }
+
     is_last_ = block_ >= busy_blocks();
     if (is_last_) return;
     stretch_ = {edge(block_), edge(block_ + 1)};
@@ -206,7 +219,7 @@ class SplitWork {
   u32 block_;  // Within the stream.
   bool is_last_ = false, is_whole_ = false;
   // The rest is for a balanced split.
-  u32 length_ = 0;
+  u32 length_ = 0, even_parts_ = 0;
   Span stretch_ = {}, line_ = {};  // Where this block's share lies, and where the current sequence does.
 };
 

@@ -56,33 +56,54 @@ class RingFiller {
 
   // Starts copying the next tile, if there is one, as a group of its own.
   DEVICE void request(const Stage& stage) {
-    if (first_ < item_.walk.end) {
-      const int key = key_;
-      const KeyPlace place = checked(p_.problem, place_);
-      first_ += kTileKeys;
-      look_ahead();  // Loads come back in order, so these go ahead of the copies.
+    locate();
+    copy(stage);
+  }
 
-      const KeySource keys{p_, item_.sequence, item_.kv_head};
-      const ValueSource values{p_, item_.sequence, item_.kv_head};
-      const u32 valid = __ballot_sync(kAllLanes, key != kNoKey);
-      copy_rows(stage.k(), keys, place, valid);
-      if constexpr (!kLatent) copy_rows(stage.v(), values, place, valid);
+  // The same in two steps, of which the first needs no free stage.
+  DEVICE void locate() {
+    has_tile_ = first_ < item_.walk.end;
+    if (!has_tile_) return;
+    located_key_ = key_;
+    located_ = checked(p_.problem, place_);
+    first_ += kTileKeys;
+    look_ahead();  // Loads come back in order, so these go ahead of the copies.
+    valid_ = __ballot_sync(kAllLanes, located_key_ != kNoKey);
+    share_rows(key_rows_, keys());
+    if constexpr (!kLatent) share_rows(value_rows_, values());
+  }
+
+  DEVICE void copy(const Stage& stage) const {
+    if (has_tile_) {
+      copy_rows<kHeadDim>(stage.k(), key_rows_);
+      if constexpr (!kLatent) copy_rows<kValueDim>(stage.v(), value_rows_);
       if (own_row() < kTileKeys) {
         const u32 own = own_row() * sizeof(u32);
-        if constexpr (kListed) shared_at<int>(stage.keys() + own) = key;
+        if constexpr (kListed) shared_at<int>(stage.keys() + own) = located_key_;
         if constexpr (kQuantized) {
-          copy_scale(stage.k_scales() + own, keys, place, key != kNoKey);
-          copy_scale(stage.v_scales() + own, values, place, key != kNoKey);
+          copy_scale(stage.k_scales() + own, keys(), located_, located_key_ != kNoKey);
+          copy_scale(stage.v_scales() + own, values(), located_, located_key_ != kNoKey);
         }
       }
     }
     Copy::commit();
   }
 
+  // Brings the next tile as far as the L2 cache. That pays for scattered keys in a short ring.
+  DEVICE void prefetch() const {
+    if (key_ == kNoKey) return;
+    prefetch_row(keys());
+    if constexpr (!kLatent) prefetch_row(values());
+  }
+
  private:
   static constexpr int kRowsAtOnce = kCopiers / kRowLanes;
   static_assert(kTileKeys <= kCopiers, "each key needs a thread to look it up");
 
+  using OwnRows = const KvElement * [ceil_div(kTileKeys, kRowsAtOnce)];
+
+  DEVICE KeySource keys() const { return {p_, item_.sequence, item_.kv_head}; }
+  DEVICE ValueSource values() const { return {p_, item_.sequence, item_.kv_head}; }
   static DEVICE u32 thread() { return threadIdx.x % kCopiers; }
   // The row that this thread looks up, which is one of those that it copies.
   static DEVICE int own_row() { return thread() / kRowLanes + thread() % kRowLanes * kRowsAtOnce; }
@@ -107,16 +128,33 @@ class RingFiller {
     if constexpr (kListed) read_entry(first_ + kTileKeys);
   }
 
-  // `valid` has a bit for each lane's key.
-  template <class Tile, class Source>
-  DEVICE void copy_rows(const Tile& tile, const Source& source, KeyPlace place, u32 valid) const {
+  template <class Source>
+  DEVICE void prefetch_row(const Source& source) const {
+    const KvElement* row = source.row(checked(p_.problem, place_));
+#pragma unroll
+    for (int column = 0; column < Source::kWidth; column += kLineValues) prefetch_to_l2(row + column);
+  }
+
+  // The lane that looked up the n-th of this thread's rows.
+  static DEVICE int owner_of(int n) { return lane_index() - thread() % kRowLanes + n; }
+
+  template <class Source>
+  DEVICE void share_rows(OwnRows& rows, const Source& source) const {
+    const u64 own = reinterpret_cast<u64>(source.row(located_));
+#pragma unroll
+    for (int n = 0; n < ceil_div(kTileKeys, kRowsAtOnce); ++n) {
+      const auto* start = reinterpret_cast<const Chunk*>(__shfl_sync(kAllLanes, own, owner_of(n)));
+      rows[n] = opaque(reinterpret_cast<const KvElement*>(start + thread() % kRowLanes));
+    }
+  }
+
+  template <int kWidth, class Tile>
+  DEVICE void copy_rows(const Tile& tile, const OwnRows& rows) const {
     using Stored = SharedTile<kTileKeys, Tile::kWidth, KvElement>;
-    const u64 own = reinterpret_cast<u64>(source.row(place));
+    int n = 0;
     for_own_rows<Stored, kCopiers>(thread(), [&](int row, int chunk, int step) {
-      const int owner = lane_index() - chunk + u32(row + step) / kRowsAtOnce;
-      const Chunk* start = reinterpret_cast<const Chunk*>(__shfl_sync(kAllLanes, own, owner)) + chunk;
-      copy_row<Source::kWidth, Stored>(tile, row, chunk, step,
-                                       opaque(reinterpret_cast<const KvElement*>(start)), valid >> owner & 1);
+      copy_row<kWidth, Stored>(tile, row, chunk, step, rows[n], valid_ >> owner_of(n) & 1);
+      ++n;
     });
   }
 
@@ -124,10 +162,16 @@ class RingFiller {
   const Params& p_;
   const Span seen_;
   i64 list_ = 0;  // Where the query's list begins.
-  // Of the tile that is requested next: where it begins in the walk, and this thread's key and its place.
+  // Of the tile that has been located. valid_ has a bit for each lane's key.
+  bool has_tile_;
+  int located_key_;
+  KeyPlace located_;
+  u32 valid_;
+  OwnRows key_rows_, value_rows_;
+  // Of the next: where it begins in the walk, and this thread's key and its place.
   int first_, key_;
   KeyPlace place_;
-  int entry_ = 0, high_word_ = 0;  // This thread's in the tile after that.
+  int entry_ = 0, high_word_ = 0;  // This thread's in the tile after the next.
 };
 
 }  // namespace ad

@@ -3,8 +3,8 @@
 // Tiling: a block takes 64 rows of a GQA group, and each of its two warpgroups holds half of their output's
 // columns. The scorer computes S = Q K^T and the online softmax, and hands the weights to the copier, thread
 // to thread. Meanwhile the copier requests the next keys. Then both add P V to their halves.
-// Waits: for each tile both meet once it has landed, which also frees the tile before, and the copier waits
-// for the weights.
+// Waits: the scorer waits until a tile has landed, and the copier for the weights, and then until both are
+// done with the tile. So the scorer's next product follows the copier's with no gap.
 #include "arch/wgmma.cuh"
 #include "wide/rows.cuh"
 #include "wide/work.cuh"
@@ -23,7 +23,8 @@ using Weights = Fragments<Mma::kRows, kTileKeys>;
 using Factors = Vector<float, Scores::kLaneRows>;
 using Output = GroupAccumulator<kHalfColumns>;
 
-enum NamedBarrier { kLanded = 1, kHandedOver };
+// The last has one for each stage, since the scorer may free the next before the copier has waited.
+enum NamedBarrier { kLanded = 1, kHandedOver, kFreed };
 
 // What each of the scorer's threads leaves for its twin: after each tile, and in the end.
 struct HandOver {
@@ -57,10 +58,9 @@ DEVICE void load_queries(const Item& item) {
   publish_shared();
 }
 
-DEVICE void add_values(Output& output, Weights& weights, const Stage& stage, int first_column) {
+DEVICE void start_values(Output& output, Weights& weights, const Stage& stage, int first_column) {
   pin(output);
   start_product<kTileKeys>(output, weights, by_depth(stage.v(), first_column), true);
-  finish_products<0>(output);
 }
 
 DEVICE void run_scorer(const Item& item) {
@@ -92,7 +92,9 @@ DEVICE void run_scorer(const Item& item) {
     arrive_named(kHandedOver, kThreads);
 
     if (rescales) output.scale_rows(factors.at);
-    add_values(output, weights, stage, 0);
+    start_values(output, weights, stage, 0);
+    finish_products<0>(output);
+    arrive_named(kFreed + stage.index, kThreads);
   }
 
   const LaneEnds ends = softmax.finish();
@@ -102,20 +104,26 @@ DEVICE void run_scorer(const Item& item) {
   store_output(item, ends, output, warp_row(), 0);
 }
 
+// It also tells the scorer that the hand-over has been read. After the last tile, it says only that.
+template <int kPending>
+DEVICE void announce_tile() {
+  Copy::wait<kPending>();
+  publish_shared();
+  arrive_named(kLanded, kThreads);
+}
+
 DEVICE void run_copier(const Item& item) {
   RingFiller<Stage, kWarpgroupThreads> filler(item);
   Stage stage = first_stage();
 #pragma unroll 1
-  for (int ahead = 0; ahead < kStages - 1; ++ahead) filler.request({stage.ring, ahead});
+  for (int ahead = 0; ahead < kStages; ++ahead) filler.request({stage.ring, ahead});
   Output output;
   output.clear();
+  announce_tile<kStages - 1>();
 
   for (int first = item.start(); first < item.walk.end; first += kTileKeys, stage = stage.next()) {
-    Copy::wait<kStages - 2>();
-    publish_shared();
-    sync_named(kLanded, kThreads);
-    filler.request(stage.previous());
-
+    if constexpr (kListed) filler.prefetch();
+    filler.locate();
     sync_named(kHandedOver, kThreads);
     const Factors factors = hand_over().factors[group_thread()];
     Weights weights;
@@ -126,11 +134,13 @@ DEVICE void run_copier(const Item& item) {
       for (int i = 0; i < 4; ++i) weights.block[0][n][i] = x.word[i];
     }
     if (__any_sync(kAllLanes, factors.at[0] != 1 || factors.at[1] != 1)) output.scale_rows(factors.at);
-    add_values(output, weights, stage, kHalfColumns);
+    start_values(output, weights, stage, kHalfColumns);
+    announce_tile<kStages - 2>();
+    finish_products<0>(output);
+    sync_named(kFreed + stage.index, kThreads);
+    filler.copy(stage);
   }
 
-  // This meeting frees the tiles for the next item, and the next one frees the rows' ends.
-  sync_named(kLanded, kThreads);
   sync_named(kHandedOver, kThreads);
   const LaneEnds ends = hand_over().ends[group_thread()];
   store_output(item, ends, output, warp_row(), kHalfColumns);

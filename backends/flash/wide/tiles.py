@@ -1,4 +1,4 @@
-"""Tile shapes for the wide kernels. They come from arithmetic alone: none has been timed on a GPU.
+"""Tile shapes for the wide kernels.
 
 The number of keys plays no part, so that a growing cache never stops to compile.
 """
@@ -22,6 +22,8 @@ SLICE_COLUMNS = {16: (144, 128), 32: (144, 128), 64: (288, 256)}
 INVARIANT_SLICE_COLUMNS, STRETCH_KEYS = (144, 128), 512
 # Keys in a tile, and the fewest stages with which they are worth it. The first that fits is used.
 MMA_RINGS = [(32, 3), (16, 3), (16, 2)]
+# Before those, for four warps or more with narrow slices of half-precision keys.
+LONG_RING = (64, 2)
 WGMMA_RINGS = [(64, 2), (32, 2)]
 # All stages but one are in flight, and about 128 KB on each multiprocessor reach memory's speed.
 BYTES_IN_FLIGHT, MOST_STAGES = 144 * 1024, 8
@@ -49,7 +51,10 @@ def mma_tile(call: Call, t: Tensors, latent: bool) -> WideTile:
     wanted = rows_sharing_keys(call)
     rows = next((rows for rows in SLICE_COLUMNS if wanted <= rows), max(SLICE_COLUMNS))
     if "batch_invariant" not in call.features:
-        return _mma_tile(call, t, latent, rows, _slices(call, *SLICE_COLUMNS[rows]), MMA_RINGS)
+        slices = _slices(call, *SLICE_COLUMNS[rows])
+        is_narrow = slices >= _slices(call, *min(SLICE_COLUMNS.values())) and t.k_scale is None
+        is_long = is_narrow and rows // _WARP_ROWS * slices >= 4
+        return _mma_tile(call, t, latent, rows, slices, [LONG_RING] * is_long + MMA_RINGS)
     # The slices and a tile's keys decide the order of the sums. So all calls take those of the largest tile.
     slices = _slices(call, *INVARIANT_SLICE_COLUMNS)
     most_rows = min(max(SLICE_COLUMNS), _WARPS_WITH_ALL_REGISTERS // slices * _WARP_ROWS)

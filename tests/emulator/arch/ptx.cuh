@@ -21,6 +21,8 @@ u32 load_or_zero(const void* source, bool valid) {
   return bits;
 }
 
+inline void prefetch_to_l2(const void* source) { (void)*static_cast<const volatile u8*>(source); }
+
 template <class T>
 T* opaque(T* address) {
   return address;
@@ -34,6 +36,8 @@ void load_from_l2(T& x, const void* source, bool valid) {
 
 inline u64 count_arrival(u64* count) { return (*count)++; }
 
+inline int greatest(int a, int b, int c) { return greater(greater(a, b), c); }
+inline int least(int a, int b, int c) { return lesser(lesser(a, b), c); }
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float fast_tanh(float x) { return tanhf(x); }
 inline float to_float(Half x) { return machine::bit_cast<_Float16>(x); }
