@@ -7,11 +7,13 @@ Without torch's caching allocator, each tensor is an allocation of its own, whos
 """
 
 import argparse
+from unittest import mock
 
 import torch
 
 import attn_dispatch
 from attn_dispatch.backends.flash import eight_bit
+from attn_dispatch.backends.flash.sm90 import widened
 from attn_dispatch.backends.flash.wide import prefix
 
 from .contract.test_cache_prefill import LAYOUTS, prefill
@@ -53,6 +55,8 @@ def main():
         run(make(), options.backend)
     for layout in LAYOUTS[index::count]:
         run(prefill(*layout), options.backend)
+        with mock.patch.object(widened, "pays", return_value=True):
+            run(prefill(*layout) | {"scale": 0.1}, options.backend)
     prefix.LEAST_SPARED_KEYS = 0
     made = [make() for cases in (wide.LATENT, wide.PREFIXED, wide.TRAINING) for make in cases.values()]
     for arguments in [*made, *wide.wild_calls()][index::count]:

@@ -108,5 +108,7 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
     )
     variant = Variant("decode/split_kv.cu", 32 * tile.warps, shared_bytes, defines + own, starts_early=True)
     min_keys = tile.warps * tile.keys // heads
-    kernel = SplitKernel(variant, merge_variant(defines), tile.rows, heads, resident, tile.keys, min_keys)
+    kernel = SplitKernel(
+        variant, merge_variant(call, defines), tile.rows, heads, resident, tile.keys, min_keys
+    )
     return SplitForward(call, t, kernel)

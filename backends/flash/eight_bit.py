@@ -21,15 +21,19 @@ _SERVED = frozenset(
         *("gqa", "block_mask", "mask_mod", "softcap", "sinks", "lse", "deterministic"),
     }
 )
-# Not yet timed. Supposing that 8 bits save a quarter: rounding a key pays once this many rows read it,
-# rounding a query once it meets this many keys, and the two launches once a multiprocessor has so much to do.
+# These come from arithmetic. Supposing that 8 bits save a quarter: rounding a key pays once this many rows
+# read it, rounding a query once it meets this many keys, and the two launches once a multiprocessor has so
+# much to do.
 _LEAST_ROWS, _LEAST_KEYS, _LEAST_FLOPS = 2048, 1024, 3e8
+# Hopper needs more, as measured. 8 bits save this share there. Rounding a key takes as long as the exact
+# kernel does for so many rows of it, and starting a query as long as for so many of its keys.
+_SAVED_SHARE, _KEY_ROWS, _QUERY_KEYS = 0.22, 700, 600
 _LEAST_QUERIES = 256  # Of a sequence, on average. This also keeps the scratch space under the inputs' size.
 _TILE_QUERIES = 128
 
 _THREADS = 256
 _SURVEY_BYTES, _PEAK_BYTES = 32 * _THREADS, 4 * _THREADS
-_CHANNEL_BYTES, _SCALE_BYTES = 12, 32
+_CHANNEL_BYTES, _SCALE_BYTES = 16, 48
 
 
 def objection(call: Call) -> str | None:
@@ -51,10 +55,12 @@ def gains(call: Call) -> bool:
     if call.left is not None and call.right is not None:
         seen = min(seen, call.left + call.right + 1)
     multiprocessors = call.device.multiprocessors
+    if queries < _LEAST_QUERIES or seen < _LEAST_KEYS:
+        return False
+    rows = queries * seen / keys * call.heads / call.kv_heads
     return (
-        queries >= _LEAST_QUERIES
-        and seen >= _LEAST_KEYS
-        and queries * seen / keys * call.heads / call.kv_heads >= _LEAST_ROWS
+        rows >= _LEAST_ROWS
+        and (call.device.arch != 90 or _KEY_ROWS / rows + _QUERY_KEYS / seen < _SAVED_SHARE)
         and 4 * tokens * call.heads * seen * call.head_dim >= _LEAST_FLOPS * multiprocessors
         # With fewer tiles, the exact kernels would split the keys.
         and 2 * call.heads * ceil_div(tokens, _TILE_QUERIES) > multiprocessors
@@ -67,6 +73,9 @@ class Rounding:
     def __init__(self, call: Call, t: Tensors, tile_keys: int, float8_values: bool, panels: bool) -> None:
         self.defines: Defines = (("EIGHT_BIT", 1 + float8_values),)
         shared = (*variant_defines(call, t), *NO_SCORES, *self.defines)
+        # A returned LSE would keep their error. The A100's products are too slow for them to gain much.
+        if "lse" not in call.features and call.device.arch >= 89:
+            self.defines += (("ROUGH_WEIGHTS", 1),)
         tiles = (*shared, ("BLOCK_KEYS", tile_keys), ("PANELS", panels))
         self.variants = {
             "survey": Variant("attention/survey.cu", _THREADS, _SURVEY_BYTES, shared, starts_early=True),

@@ -19,6 +19,7 @@ from .sm80.forward import Sm80Forward
 from .sm90 import few_queries, scope
 from .sm90.backward import Sm90KeyPass
 from .sm90.forward import Sm90Forward
+from .sm90.widened import sm90_forward
 from .wide import scope as wide
 from .wide.forward import wide_pass
 from .wide.tiles import mma_tile, wgmma_tile
@@ -68,7 +69,7 @@ def _ordinary(objection: _Objection) -> _Objection:
 
 FORWARD: list[Family[ForwardPass]] = [
     Family("short/forward", ShortForward, _ordinary(short_scope.against_forward)),
-    Family("sm90/forward", Sm90Forward, _ordinary(_against_sm90_forward)),
+    Family("sm90/forward", sm90_forward, _ordinary(_against_sm90_forward)),
     Family("decode/split_kv", decode.decode_pass, _ordinary(decode.objection)),
     Family("sm80/forward", Sm80Forward, _ordinary(_against_sm80_forward)),
     Family("wide/wgmma", functools.partial(wide_pass, wgmma_tile), wide.against_wgmma),

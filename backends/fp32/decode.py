@@ -64,7 +64,7 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
     step = tile.team_keys * _WARP_SIZE // tile.team_lanes
     kernel = SplitKernel(
         variant,
-        merge_variant(defines),
+        merge_variant(call, defines),
         rows=tile.rows,
         heads=1,
         resident=tile.resident,

@@ -1,5 +1,7 @@
 """The scratch space in which a split-KV kernel leaves its parts, and the kernel that merges them."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -12,14 +14,23 @@ from .params import ceil_div
 RAGGED = frozenset({"kv_lens", "kv_starts", "q_offsets", "packed"})
 FLOAT_BYTES = 4
 
-_THREADS, _THREAD_COLUMNS, _THREAD_BYTES = 128, 4, 32
-_LOADS_IN_FLIGHT, _MOST_SHARERS = 8, 16
+_THREADS, _RUN_COLUMNS, _MOST_SHARERS = 128, 4, 16
 _SOFTMAX_BYTES = _COUNTER_BYTES = 8
+# A thread's runs of columns, and the parts that it loads at once.
+_NARROW, _WIDE = (1, 8), (4, 4)
+_WIDE_FROM_ELEMENTS = 2**19
 
 
-def merge_variant(defines: Defines, prefixed: bool = False) -> Variant:
-    defines = (*defines, *NO_FUNCTIONS, ("PREFIXED", prefixed))
-    return Variant("attention/merge.cu", _THREADS, _THREADS * _THREAD_BYTES, defines, starts_early=True)
+def _piece(call: Call) -> tuple[int, int]:
+    is_large = math.prod(call.out_shape) >= _WIDE_FROM_ELEMENTS
+    return _WIDE if is_large and call.value_dim % (2 * _WIDE[0] * _RUN_COLUMNS) == 0 else _NARROW
+
+
+def merge_variant(call: Call, defines: Defines, prefixed: bool = False) -> Variant:
+    runs = _piece(call)[0]
+    defines = (*defines, *NO_FUNCTIONS, ("PREFIXED", prefixed), ("MERGE_RUNS", runs))
+    shared_bytes = _THREADS * (1 + runs) * _RUN_COLUMNS * FLOAT_BYTES
+    return Variant("attention/merge.cu", _THREADS, shared_bytes, defines, starts_early=True)
 
 
 def fold_variant(defines: Defines) -> Variant:
@@ -68,9 +79,9 @@ def lay_out_parts(
     # The merge also writes the zeros of tokens that belong to no sequence.
     if not fused_merge and (splits or "packed" in call.features):
         usual_parts = 1 if in_order else max(blocks // call.batch + 1 if balanced else blocks, prefix_parts)
-        sharers = min(1 << ((usual_parts - 1) // _LOADS_IN_FLIGHT).bit_length(), _MOST_SHARERS)
-        batch, heads, length, width = call.out_shape
-        merge_blocks = ceil_div(batch * heads * length * width // _THREAD_COLUMNS * sharers, _THREADS)
+        runs, at_once = _NARROW if in_order else _piece(call)
+        sharers = min(1 << ((usual_parts - 1) // at_once).bit_length(), _MOST_SHARERS)
+        merge_blocks = ceil_div(math.prod(call.out_shape) // (runs * _RUN_COLUMNS) * sharers, _THREADS)
     pack = abi.packer(
         "Split",
         softmaxes_at=softmaxes_at,

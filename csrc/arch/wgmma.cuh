@@ -101,6 +101,12 @@ DEVICE void pin(Accumulator<16, kColumns, Sum>& sum) {
   sum.each([&](int r, int c) { pin(sum.at(r, c)); });
 }
 
+template <int kColumns>
+DEVICE void pin(Fragments<16, kColumns>& a) {
+#pragma unroll
+  for (int i = 0; i < kColumns / 4; ++i) pin(a.block[0][i / 4][i % 4]);
+}
+
 // Starts sum = a * b, or sum += a * b, as one group for wait_products().
 template <int kDepth, int kColumns, bool kLeftByDepth, class Tile, class Right>
 DEVICE void start_product(GroupAccumulator<kColumns>& sum, const PanelOperand<kLeftByDepth, Tile>& a,
@@ -116,8 +122,7 @@ DEVICE void start_product(GroupAccumulator<kColumns>& sum, const PanelOperand<kL
 template <int kDepth, int kColumns, class Right>
 DEVICE void start_product(GroupAccumulator<kColumns>& sum, Fragments<16, kDepth>& a, const Right& b,
                           bool add) {
-#pragma unroll
-  for (int i = 0; i < kDepth / 4; ++i) pin(a.block[0][i / 4][i % 4]);
+  pin(a);
   begin_products();
 #pragma unroll
   for (int k = 0; k < kDepth / 16; ++k) {
@@ -126,15 +131,14 @@ DEVICE void start_product(GroupAccumulator<kColumns>& sum, Fragments<16, kDepth>
   commit_products();
 }
 
-// Starts sum = a * b on 8-bit operands, given as half-precision ones of half the depth.
+// The same on 8-bit operands, given as half-precision ones of half the depth.
 template <int kPairs, int kColumns, class Sum, class Tile>
 DEVICE void start_byte_product(Accumulator<16, kColumns, Sum>& sum, Fragments<16, kPairs>& a,
-                               const PanelOperand<false, Tile>& b) {
-#pragma unroll
-  for (int i = 0; i < kPairs / 4; ++i) pin(a.block[0][i / 4][i % 4]);
+                               const PanelOperand<false, Tile>& b, bool add = false) {
+  pin(a);
   begin_products();
 #pragma unroll
-  for (int k = 0; k < kPairs / 16; ++k) wgmma_bytes(sum.block[0], a.block[0][k], b.slice(k), k > 0);
+  for (int k = 0; k < kPairs / 16; ++k) wgmma_bytes(sum.block[0], a.block[0][k], b.slice(k), add || k > 0);
   commit_products();
 }
 

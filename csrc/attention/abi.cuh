@@ -148,6 +148,17 @@ struct QuantizeKeysArguments {
   Schedule schedule;
 };
 
+// cache/widen.cu
+struct WidenArguments {
+  Params params;
+  void* k;
+  void* v;
+  int* block_table;  // Of a paged copy.
+  Strides k_strides;
+  Strides v_strides;
+  Schedule schedule;
+};
+
 // sm80/forward.cu
 struct ForwardArguments {
   Params params;

@@ -7,6 +7,7 @@
 
 #include "arch/mma.cuh"
 #include "attention/schedule.cuh"
+#include "attention/softmax.cuh"
 
 namespace ad {
 
@@ -15,11 +16,18 @@ struct ChannelTerms {
   float mean[kHeadDim];  // Of the keys. They are stored without it.
   // Keys are divided by it and queries multiplied, so that neither has a channel far above the rest.
   float balance[kHeadDim];
+  // Values are stored without their mean too, which keeps a tensor core's short sums of them small.
+  float value_mean[kValueDim];
   float value_unit[kValueDim];
 };
 
-struct alignas(32) TileScales {
-  float keys[4];  // For the keys that each lane of a quad holds.
+struct alignas(8) KeyScale {
+  float unit;
+  float length;  // The longest key's, in units.
+};
+
+struct alignas(16) TileScales {
+  KeyScale keys[4];  // For the keys that each lane of a quad holds.
   float values;
 };
 
@@ -73,6 +81,18 @@ DEVICE u32 pack_bytes(float a, float b, float c, float d) {
   }
 }
 
+// The most that rounding to whole numbers adds to a vector's length: half the root of its channels.
+constexpr float kRoundingLength = 8;
+static_assert(!kInt8Keys || kHeadDim <= 256);
+
+// Scores that are still the sums of an int8 product. A row's are sum * slope + base, with a positive slope.
+template <class Sums>
+struct IntegerScores {
+  Sums sums;
+  float slope[Sums::kLaneRows], base[Sums::kLaneRows];
+  float bound[Sums::kLaneRows];  // On the sums' magnitude, by Cauchy and Schwarz.
+};
+
 // A warp's queries, each with a scale of its own.
 template <int kRows>
 class Int8Queries {
@@ -83,7 +103,7 @@ class Int8Queries {
   template <class Operand>
   DEVICE Bytes quantize(const Operand& q, const ChannelTerms& terms) {
     Peak peak[kLaneRows];
-    float on_mean[kLaneRows] = {}, inverse[kLaneRows];
+    float on_mean[kLaneRows] = {}, squares[kLaneRows] = {}, inverse[kLaneRows];
     each_four<kStepsAtOnce>(q, [&](int r, int k, const Four& x) {
       const Four balance = of_lane(terms.balance, k), mean = of_lane(terms.mean, k);
 #pragma unroll
@@ -103,19 +123,26 @@ class Int8Queries {
     each_four<kHeadDim / 16>(q, [&](int r, int k, const Four& x) {
       const Four balance = of_lane(terms.balance, k);
       const auto scaled = [&](int i) { return x.at[i] * balance.at[i] * inverse[r]; };
+#pragma unroll
+      for (int i = 0; i < 4; ++i) squares[r] = fmaf(scaled(i), scaled(i), squares[r]);
       bytes.block[r / 2][k / 2][k % 2 * 2 + r % 2] =
           pack_bytes<i8>(scaled(0), scaled(1), scaled(2), scaled(3));
     });
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) length_[r] = sqrtf(MmaLayout::row_sum(squares[r])) + kRoundingLength;
     return bytes;
   }
 
   // Returns q.k. The mean's share goes back in, at no cost, so a softcap, sinks and the LSE need no cure.
-  template <int kKeys>
-  DEVICE Accumulator<kRows, kKeys> dots(const Accumulator<kRows, kKeys, int>& sums, float key_scale) const {
-    Accumulator<kRows, kKeys> result;
-    result.each([&](int r, int c) {
-      result.at(r, c) = fmaf(float(sums.at(r, c)), scale_[r] * key_scale, on_mean_[r]);
-    });
+  template <class Sums>
+  DEVICE IntegerScores<Sums> dots(const Sums& sums, KeyScale keys) const {
+    IntegerScores<Sums> result = {sums};
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      result.slope[r] = scale_[r] * keys.unit;
+      result.bound[r] = length_[r] * keys.length;
+      result.base[r] = on_mean_[r];
+    }
     return result;
   }
 
@@ -149,8 +176,135 @@ class Int8Queries {
     }
   }
 
-  float scale_[kLaneRows] = {}, on_mean_[kLaneRows] = {};
+  float scale_[kLaneRows] = {}, on_mean_[kLaneRows] = {}, length_[kLaneRows] = {};
 };
+
+template <int kRows, int kKeys>
+DEVICE Accumulator<kRows, kKeys> as_floats(const IntegerScores<Accumulator<kRows, kKeys, int>>& x) {
+  Accumulator<kRows, kKeys> result;
+  result.each([&](int r, int c) { result.at(r, c) = fmaf(float(x.sums.at(r, c)), x.slope[r], x.base[r]); });
+  return result;
+}
+template <int kRows, int kKeys>
+DEVICE Accumulator<kRows, kKeys> as_floats(const Accumulator<kRows, kKeys>& scores) {
+  return scores;
+}
+
+// Whether a tile that hides nothing may have RoughWeights.
+#ifdef ROUGH_WEIGHTS
+constexpr bool kWeighsRoughly = !kHasSoftcap && !kScalesScores;
+#else
+constexpr bool kWeighsRoughly = false;
+#endif
+
+// The online softmax with no exponential (Schraudolph, 1999). A float's bits are nearly 2^23 times its log2,
+// plus a constant, so one integer multiply-add takes a sum to a weight. That is within 4% of the true one,
+// and float8's own rounding is within 6%.
+template <class Sums>
+class RoughWeights {
+ public:
+  using Scores = Accumulator<Sums::kRows, Sums::kColumns>;
+
+  DEVICE RoughWeights(const IntegerScores<Sums>& x, OnlineSoftmax<Scores>& softmax)
+      : x_(x), softmax_(softmax) {
+    Sums::each([&](int r, int c) {
+      if (c % 2 == 0)
+        high_[r] = greatest(x.sums.at(r, c), x.sums.at(r, c + 1), c ? high_[r] : x.sums.at(r, c));
+    });
+    bool calm = true;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      top_[r] = fmaf(float(high_[r]), x.slope[r], x.base[r]);
+      calm &= holds(r, high_[r] + x.bound[r]) & !softmax.row(r).must_move(top_[r], softmax.scale());
+    }
+    calm_ = __all_sync(kAllLanes, calm);
+  }
+
+  // As OnlineSoftmax::update(), which takes the tiles that the bits can't hold.
+  template <class Packed, class Rescale>
+  DEVICE void update(Packed& packed, Rescale rescale) const {
+    if (!calm_) {
+      if (!fits()) {
+        Scores scores = as_floats(x_);
+        softmax_.update(scores, rescale);
+        return packed.assign(scores);
+      }
+      softmax_.follow_maxima(top_, rescale);
+    }
+    packed.assign(weights());
+  }
+
+ private:
+  static constexpr int kLaneRows = Sums::kLaneRows;
+  static constexpr float kOctave = 1 << 23, kExponentBias = 127;
+  static constexpr float kMeanExcess = 0.0575f;  // The log2 of how much too large the weights would be.
+  // A lane's weights span so many octaves below its largest, which is raised to a number that float8 still
+  // rounds to zero. So all are normal numbers.
+  static constexpr float kMostOctaves = 90, kLowestTop = -32;
+  static constexpr float kMostSpread = 1 << 19;  // The multiplier's rounding adds up over the sums' spread.
+
+  DEVICE float octaves_of_step(int r) const { return x_.slope[r] * softmax_.scale(); }
+
+  DEVICE bool holds(int r, float spread) const {
+    return (spread < kMostSpread) & (spread * octaves_of_step(r) < kMostOctaves);
+  }
+
+  DEVICE bool fits() const {
+    bool tame = softmax_.is_settled(), held = true;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      tame &= !RowSoftmax{top_[r]}.is_huge(softmax_.scale());
+      held &= holds(r, high_[r] + x_.bound[r]);
+    }
+    if (__all_sync(kAllLanes, tame && held)) return true;
+
+    // The true spread may be much less than the bound.
+    int low[kLaneRows] = {};
+    Sums::each([&](int r, int c) {
+      if (c % 2 == 0) low[r] = least(x_.sums.at(r, c), x_.sums.at(r, c + 1), c ? low[r] : high_[r]);
+    });
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) tame &= holds(r, high_[r] - low[r]);
+    return __all_sync(kAllLanes, tame);
+  }
+
+  DEVICE Scores weights() const {
+    const float scale = softmax_.scale();
+    u32 step[kLaneRows], start[kLaneRows];
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      const float top = fmaxf(fmaf(top_[r], scale, -softmax_.row(r).shift(scale)), kLowestTop);
+      step[r] = __float2int_rn(octaves_of_step(r) * kOctave);
+      start[r] =
+          __float2int_rn(fmaf(top, kOctave, (kExponentBias - kMeanExcess) * kOctave)) - high_[r] * step[r];
+    }
+    Scores result;
+    float sum[kLaneRows][2] = {};
+    Sums::each([&](int r, int c) {
+      result.at(r, c) = __uint_as_float(x_.sums.at(r, c) * step[r] + start[r]);
+      sum[r][c % 2] = c < 2 ? result.at(r, c) : sum[r][c % 2] + result.at(r, c);
+    });
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) softmax_.row(r).sum += sum[r][0] + sum[r][1];
+    return result;
+  }
+
+  const IntegerScores<Sums>& x_;
+  OnlineSoftmax<Scores>& softmax_;
+  int high_[kLaneRows] = {};
+  float top_[kLaneRows];
+  bool calm_;  // The tile fits, and moves no reference.
+};
+
+// Calls await() once it has done what it can without writing to `packed`.
+template <class Dots, class Softmax, class Packed, class Rescale, class Await>
+DEVICE void weigh_roughly(const Dots& dots, Softmax& softmax, Packed& packed, Rescale rescale, Await await) {
+  if constexpr (kWeighsRoughly) {
+    const RoughWeights rough(dots, softmax);
+    await();
+    rough.update(packed, rescale);
+  }
+}
 
 // A tile's weights as a left operand.
 template <int kRows, int kKeys>
@@ -164,10 +318,18 @@ struct Float8Weights : Fragments<kRows, kKeys / 2> {
   }
 };
 
+// Undoes what storing did to the values. `sums` are those of each row's weights.
 template <class Output>
-DEVICE void apply_value_units(Output& output, const ChannelTerms& terms) {
-  const auto* pairs = reinterpret_cast<const Vector<float, 2>*>(terms.value_unit + lane_column());
-  Output::each([&](int r, int c) { output.at(r, c) *= Vector<float, 2>(pairs[c / 2 * 4]).at[c % 2]; });
+DEVICE void restore_values(Output& output, const ChannelTerms& terms,
+                           const float (&sums)[Output::kLaneRows]) {
+  const auto of_column = [](const float* by_channel, int c) {
+    return Vector<float, 2>(reinterpret_cast<const Vector<float, 2>*>(by_channel + lane_column())[c / 2 * 4])
+        .at[c % 2];
+  };
+  Output::each([&](int r, int c) {
+    output.at(r, c) =
+        fmaf(output.at(r, c), of_column(terms.value_unit, c), sums[r] * of_column(terms.value_mean, c));
+  });
 }
 
 }  // namespace ad

@@ -40,13 +40,34 @@ struct PulledBack {
   Term terms[greater(kTrainedLoads, 1)];
 };
 
+// The floats of score_mod that take a load, and depend on the query or the key alone. score_mod passes each
+// through here. So a tile can record them ahead of its scores, and have them recalled.
+struct Hoisted {
+  static constexpr int kMost = 2;
+  struct Axis {
+    float value[kMost];
+    int count = 0;
+  };
+
+  Axis by_query, by_key;
+  bool recalls = false;
+
+  DEVICE float operator()(Varies by, int slot, float value) {
+    Axis& axis = by == kByQuery ? by_query : by_key;
+    if (recalls) return axis.value[slot];
+    axis.count = slot + 1;
+    return axis.value[slot] = value;
+  }
+};
+
 template <bool kFast>
 class Functions {
  public:
   DEVICE Functions(const Params& p, const Sequence& sequence, int head)
       : in(p.in), axes_(p.problem.captured), b(sequence.batch), h(head), offset_(offset_of(p, sequence)) {}
 
-  DEVICE float score_mod([[maybe_unused]] float score, int query, [[maybe_unused]] int j) const {
+  DEVICE float score_mod([[maybe_unused]] float score, int query, [[maybe_unused]] int j,
+                         [[maybe_unused]] Hoisted& hoisted) const {
     [[maybe_unused]] const Position p = position(query);
 #ifdef SCORE_MOD
     SCORE_MOD

@@ -5,12 +5,12 @@
 
 namespace ad {
 
-constexpr int kLoadsInFlight = 8;
-static_assert(SHARED_BYTES >= THREADS * sizeof(PartialRow));
+// Finding a row's parts takes more instructions than joining them, so a large output has wider pieces.
+using Piece = PartialRuns<MERGE_RUNS>;
+constexpr int kLoadsInFlight = MERGE_RUNS == 1 ? 8 : 4;
+static_assert(SHARED_BYTES >= THREADS * sizeof(Piece));
 
-DEVICE PartialRow& shared_row(int thread) {
-  return shared_at<PartialRow>(shared_base() + thread * sizeof(PartialRow));
-}
+DEVICE Piece& shared_row(int thread) { return shared_at<Piece>(shared_base() + thread * sizeof(Piece)); }
 
 // With PREFIXED, each row also has the parts of a shared prefix.
 using MergeArguments = Either<PREFIXED, PrefixArguments, SplitArguments>;
@@ -25,8 +25,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(const Merg
   const Split& split = args.split;
   const u32 pieces = THREADS / split.merge_threads, sharer = threadIdx.x / pieces;
   const u64 piece = u64(blockIdx.x) * pieces + threadIdx.x % pieces;
-  const u32 line = piece / PartialRow::kInRow, head = line % s.heads, token = line / s.heads % s.q_rows;
-  const int column = piece % PartialRow::kInRow * PartialRow::kColumns;
+  const u32 line = piece / Piece::kInRow, head = line % s.heads, token = line / s.heads % s.q_rows;
+  const int column = piece % Piece::kInRow * Piece::kColumns;
   int index = line / s.heads / s.q_rows, query = token;
   pdl_wait();
   pdl_launch_dependents();
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(const Merg
   }
   const bool is_wanted = line < s.total_queries && (PREFIXED || items.size() != 1);
 
-  PartialRow row;
+  Piece row;
   if (is_wanted) {
     row.gather<kLoadsInFlight>(args, {int(items.begin + sharer), items.end}, split.merge_threads,
                                head / s.group, query * s.group + head % s.group, column);

@@ -161,6 +161,31 @@ struct QuerySums {
   }
 };
 
+// What a warp with transposed scores can read of the terms well ahead. With kReadsSums, that takes a register
+// for each of a lane's queries.
+template <class Scores, bool kReadsSums>
+struct TermsAhead {
+  float log2_sum[Scores::kLaneColumns];
+  float references[ceil_div(Scores::kColumns, kWarpSize)];
+
+  DEVICE TermsAhead(const RowTerms& terms, int first) {
+#pragma unroll
+    for (int c = 0; c < Scores::kColumns; c += kWarpSize)
+      references[c / kWarpSize] = terms.reference[first + c + lane_index()];
+#pragma unroll
+    for (int c = 0; kReadsSums && c < Scores::kLaneColumns; ++c)
+      log2_sum[c] =
+          reinterpret_cast<const Vector<float, 2>&>(terms.log2_sum[first + lane_column(c & ~1)]).at[c % 2];
+  }
+
+  DEVICE bool has_references() const {
+    bool any = false;
+#pragma unroll
+    for (const float reference : references) any |= reference != 0;
+    return __any_sync(kAllLanes, any);
+  }
+};
+
 // Goes from the dot products q.k and d_out.v to the gradient of the scores, in two steps so that the
 // first can overlap the second product.
 template <class Scores, bool kTransposed>
@@ -173,13 +198,22 @@ struct ScoreGradient {
 
   // P = exp(S - LSE), in place of q.k.
   DEVICE void recompute(Scores& scores, bool mixed, bool at_edge = true) {
-    tile.apply(scores, mixed, at_edge, [&](int r, int c, auto x) {
-      derivative.at(r, c) = x.derivative;
-      if constexpr (kHasScoreMod) inputs.at(r, c) = x.score;
-    });
+    apply(scores, mixed, at_edge);
     Scores::each([&](int r, int c) {
       scores.at(r, c) = probability(tile.mod.problem, scores.at(r, c), term(terms.reference, r, c),
                                     term(terms.log2_sum, r, c));
+    });
+  }
+
+  template <bool kReadsSums>
+  DEVICE void recompute(Scores& scores, bool mixed, bool at_edge,
+                        const TermsAhead<Scores, kReadsSums>& ahead) {
+    apply(scores, mixed, at_edge);
+    if (ahead.has_references())
+      Scores::each([&](int r, int c) { scores.at(r, c) -= term(terms.reference, r, c); });
+    Scores::each([&](int r, int c) {
+      scores.at(r, c) = probability(tile.mod.problem, scores.at(r, c), 0,
+                                    kReadsSums ? ahead.log2_sum[c] : term(terms.log2_sum, r, c));
     });
   }
 
@@ -201,6 +235,13 @@ struct ScoreGradient {
       if constexpr (kOfProducts)
         Scores::each([&](int r, int c) { gradient.at(r, c) *= derivative.at(r, c); });
     }
+  }
+
+  DEVICE void apply(Scores& scores, bool mixed, bool at_edge) {
+    tile.apply(scores, mixed, at_edge, [&](int r, int c, auto x) {
+      derivative.at(r, c) = x.derivative;
+      if constexpr (kHasScoreMod) inputs.at(r, c) = x.score;
+    });
   }
 
   // A transposed tile reads them by pairs of columns.

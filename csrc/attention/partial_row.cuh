@@ -5,62 +5,69 @@
 
 namespace ad {
 
-// Four adjacent columns of one row of the output.
-struct PartialRow {
-  static constexpr int kColumns = 4, kInRow = kValueDim / kColumns;
-  static_assert(kValueDim % kColumns == 0);
+// Some columns of one row of the output: runs of four adjacent ones, evenly spread.
+template <int kRuns>
+struct PartialRuns {
+  static constexpr int kColumns = 4, kRunStep = kValueDim / kRuns, kInRow = kRunStep / kColumns;
+  static_assert(kValueDim % (kRuns * kColumns) == 0);
   using Sums = Vector<float, kColumns>;
 
   RowSoftmax softmax;
   // The weights are 2^excess times exp(score - reference). A warp's have their shift's rounding here. Sums of
   // parts have none, which makes their factors cheap.
   float excess = 0;
-  Sums sum = {};
+  Sums sum[kRuns] = {};
+
+  DEVICE float& at(int i) { return sum[i / kColumns].at[i % kColumns]; }
+  DEVICE float at(int i) const { return sum[i / kColumns].at[i % kColumns]; }
 
   template <int kCount>
-  DEVICE void absorb(const PartialRow* others, float scale) {
+  DEVICE void absorb(const PartialRuns* others, float scale) {
     float maximum = fmaxf(softmax.reference, RowSoftmax::kLowest);
 #pragma unroll
     for (int n = 0; n < kCount; ++n) maximum = fmaxf(maximum, others[n].softmax.reference);
-    const auto factor_of = [&](const PartialRow& part) {
+    const auto factor_of = [&](const PartialRuns& part) {
       return fast_exp2(fmaf(part.softmax.reference - maximum, scale, -part.excess));
     };
     const float own = factor_of(*this);
     softmax = {maximum, softmax.sum * own};
     excess = 0;
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) sum.at[i] *= own;
+    for (int i = 0; i < kRuns * kColumns; ++i) at(i) *= own;
 #pragma unroll
     for (int n = 0; n < kCount; ++n) {
       const float factor = factor_of(others[n]);
       softmax.sum = fmaf(others[n].softmax.sum, factor, softmax.sum);
 #pragma unroll
-      for (int i = 0; i < kColumns; ++i) sum.at[i] = fmaf(others[n].sum.at[i], factor, sum.at[i]);
+      for (int i = 0; i < kRuns * kColumns; ++i) at(i) = fmaf(others[n].at(i), factor, at(i));
     }
   }
 
   DEVICE void save(const Split& split, i64 slot, int column) const {
-    *reinterpret_cast<Sums*>(partial_sums(split, slot) + column) = sum;
+    static_assert(kRuns == 1);
+    *reinterpret_cast<Sums*>(partial_sums(split, slot) + column) = sum[0];
     if (column == 0) *partial_softmax(split, slot) = softmax;
   }
 
   // Absorbs what every `step`-th of these items saved.
   template <int kInFlight>
   DEVICE void gather(const SplitArguments& args, Span items, int step, int kv_head, int row, int column) {
-    constexpr int kAtOnce = 4;
+    constexpr int kAtOnce = kRuns == 1 ? 4 : 2;
     const Problem& s = args.params.problem;
     const i64 slot = slot_of_part(args.split, s, items.begin, kv_head, row),
               jump = slot_of_part(args.split, s, step, 0, 0);
     const float* sums = partial_sums(args.split, slot) + column;
     const RowSoftmax* softmaxes = partial_softmax(args.split, slot);
     for (int first = items.begin; first < items.end; first += kInFlight * step) {
-      PartialRow parts[kInFlight];
+      PartialRuns parts[kInFlight];
 #pragma unroll
       for (int n = 0; n < kInFlight; ++n) {
         if (n % kAtOnce == 0 && first + n * step >= items.end) break;
         Vector<float, 2> pair = {{-infinity(), 0}};
         load_from_l2(pair, softmaxes, first + n * step < items.end);
-        load_from_l2(parts[n].sum, sums, first + n * step < items.end);
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run)
+          load_from_l2(parts[n].sum[run], sums + run * kRunStep, first + n * step < items.end);
         parts[n].softmax = {pair.at[0], pair.at[1]};
         softmaxes = opaque(softmaxes + jump);
         sums = opaque(sums + jump * kValueDim);
@@ -81,13 +88,17 @@ struct PartialRow {
       if (column == 0) totals.save(args.outputs, s, offset_of(s.lse, batch, head, row));
       normalizer = totals.normalizer;
     }
-    Vector<Element, kColumns> out;
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i) out.at[i] = from_float<Element>(sum.at[i] * normalizer);
     Element* first =
-        static_cast<Element*>(args.outputs.out) + offset_of(args.outputs.strides, batch, head, row);
-    *reinterpret_cast<Vector<Element, kColumns>*>(first + column) = out;
+        static_cast<Element*>(args.outputs.out) + offset_of(args.outputs.strides, batch, head, row) + column;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      Vector<Element, kColumns> out;
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) out.at[i] = from_float<Element>(sum[run].at[i] * normalizer);
+      *reinterpret_cast<Vector<Element, kColumns>*>(first + run * kRunStep) = out;
+    }
   }
 };
+using PartialRow = PartialRuns<1>;
 
 }  // namespace ad

@@ -55,14 +55,32 @@ DEVICE void quantize_keys(const EightBit& e, u32 image, const KeySource& keys, i
     }
   }
 
+  // Lengths are found in these rows' own units, in which no square overflows.
   peak.join_lanes<kRowThreads - 1>();
+  const float own_unit = peak.scale<i8>(), inverse = 1 / own_unit;
+  float most_squares = 0;
+#pragma unroll
+  for (int n = 0; n < kOwn; ++n) {
+    float squares = 0;
+#pragma unroll
+    for (const float value : x[n].at) squares = fmaf(value * inverse, value * inverse, squares);
+    most_squares = fmaxf(most_squares, RowLanes<kRowThreads - 1>::row_sum(squares));
+  }
   float* by_row = &shared_at<float>(shared_base()) + kWarps;
-  if (chunk == 0) by_row[own_row] = __uint_as_float(peak.bits);
+  if (chunk == 0) {
+    by_row[own_row] = __uint_as_float(peak.bits);
+    by_row[kRowsAtOnce + own_row] = sqrtf(most_squares) * own_unit;
+  }
   __syncthreads();
   const int holder = own_row % 8 / 2;
-  for (int row = 2 * holder; row < kRowsAtOnce; row += row % 2 ? 7 : 1) peak.add(by_row[row]);
+  float longest = 0;
+  for (int row = 2 * holder; row < kRowsAtOnce; row += row % 2 ? 7 : 1) {
+    peak.add(by_row[row]);
+    longest = fmaxf(longest, by_row[kRowsAtOnce + row]);
+  }
   const float scale = peak.scale<i8>();
-  if (chunk == 0 && own_row == 2 * holder) tile_scales(e, image).keys[holder] = scale;
+  if (chunk == 0 && own_row == 2 * holder)
+    tile_scales(e, image).keys[holder] = {scale, longest / scale + kRoundingLength};
 
 #pragma unroll
   for (int n = 0; n < kOwn; ++n) {
@@ -72,6 +90,14 @@ DEVICE void quantize_keys(const EightBit& e, u32 image, const KeySource& keys, i
   }
 }
 
+// Rounds a scale up to a power of 16, which float8 has the range for. Most tiles then have the same one,
+// 1/16, and Hopper sums a run of those in one go.
+DEVICE float coarse(float scale) {
+  constexpr u32 kStep = 4 << 23, kAnchor = 127 << 23, kBelow = kAnchor % kStep;
+  const u32 bits = (__float_as_uint(scale) - kBelow + kStep - 1) / kStep * kStep + kBelow;
+  return scale < infinity() ? __uint_as_float(bits) : scale;
+}
+
 // A thread has two adjacent channels of runs of 16 keys.
 DEVICE void quantize_values(const EightBit& e, u32 image, const ValueSource& values, int first,
                             const ChannelTerms& terms) {
@@ -79,18 +105,19 @@ DEVICE void quantize_values(const EightBit& e, u32 image, const ValueSource& val
   constexpr int kRuns = kBlockKeys / kChunkBytes, kOwn = ceil_div(kRuns, kRunsAtOnce);
   const int channel = threadIdx.x % kRunThreads * 2, own_run = threadIdx.x / kRunThreads;
   const float inverse[] = {1 / terms.value_unit[channel], 1 / terms.value_unit[channel + 1]};
+  const float mean[] = {terms.value_mean[channel], terms.value_mean[channel + 1]};
 
   Sixteen x[kOwn][2];
   Peak peak;
 #pragma unroll
   for (int n = 0; n < kOwn * kChunkBytes; ++n) {
     const int key = (own_run + n / kChunkBytes * kRunsAtOnce) * kChunkBytes + n % kChunkBytes;
-    const u32 pair = load_or_zero<sizeof(u32)>(values.rows[first + key] + channel,
-                                               key < kBlockKeys && values.valid.contains(first + key));
+    const bool valid = key < kBlockKeys && values.valid.contains(first + key);
+    const u32 pair = load_or_zero<sizeof(u32)>(values.rows[first + key] + channel, valid);
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       float& value = x[n / kChunkBytes][c].at[n % kChunkBytes];
-      value = from_bits<Element>(pair >> 16 * c) * inverse[c];
+      value = valid ? (from_bits<Element>(pair >> 16 * c) - mean[c]) * inverse[c] : 0;
       peak.add(value);
     }
   }
@@ -100,7 +127,7 @@ DEVICE void quantize_values(const EightBit& e, u32 image, const ValueSource& val
   if (lane_index() == 0) by_warp[threadIdx.x / kWarpSize] = __uint_as_float(peak.bits);
   __syncthreads();
   for (int warp = 0; warp < kWarps; ++warp) peak.add(by_warp[warp]);
-  const float scale = peak.scale<Float8>();
+  const float scale = coarse(peak.scale<Float8>());
   if (threadIdx.x == 0) tile_scales(e, image).values = scale;
 
 #pragma unroll

@@ -75,8 +75,14 @@ class ScoreMod {
     return x;
   }
 
-  DEVICE float modify(float score, ScoreIndex at) const {
-    return functions_.score_mod(score, at.own_query(), at.own_key());
+  DEVICE float modify(float score, ScoreIndex at, Hoisted hoisted = {}) const {
+    return functions_.score_mod(score, at.own_query(), at.own_key(), hoisted);
+  }
+
+  DEVICE Hoisted hoist(ScoreIndex at) const {
+    Hoisted recorded;
+    functions_.score_mod(0, at.own_query(), at.own_key(), recorded);
+    return recorded;
   }
 
   // Takes the gradient of modify()'s result back to its inputs.

@@ -49,6 +49,25 @@ class ScoreTile {
     prefetched_ = true;
   }
 
+  // Makes score_mod's loads now, so that a product can hide the wait. Eight lanes hold each column, and they
+  // share the work.
+  DEVICE void hoist_loads() {
+    static_assert(kInMmaLayout);
+    if constexpr (kHasScoreMod) {
+#pragma unroll
+      for (int r = 0; r < Scores::kLaneRows; ++r) of_row_[r] = mod.hoist(index(r, 0));
+#pragma unroll
+      for (int i = 0; i < kOwnColumns; ++i) {
+        const int across = (i / 2 * kWarpSize + lane_index()) * 2 + i % 2;
+        of_column_[i] = kTransposed ? mod.hoist({queries_.begin + across, key_}).by_query
+                                    : mod.hoist({query_, keys_.begin + across}).by_key;
+      }
+      hoisted_ = true;
+    }
+  }
+
+  DEVICE bool is_at_edge() const { return !mod.sequence.sees_all(queries_, keys_); }
+
   // A kernel with kHasMaskBits must hand them over before apply().
   template <class Bits>
   DEVICE void take_mask(const Bits& bits) {
@@ -102,6 +121,7 @@ class ScoreTile {
   // There a lane holds all four scores of a dropout draw, and has the registers for pairs of the bias.
   static constexpr bool kInMmaLayout = Scores::row_step(1) == 8 && Scores::column_step(2) == 8;
   static constexpr bool kLoadsPairs = kBiasLayout == kPairedKeys && kInMmaLayout && !kTransposed;
+  static constexpr int kOwnColumns = ceil_div(Scores::kColumns, 2 * kWarpSize) * 2;
 
   template <class Keep>
   DEVICE void transform(Scores& scores, Keep keep) const {
@@ -116,8 +136,24 @@ class ScoreTile {
     });
     // A loop of its own, since the compiler shares no load across one of the bias.
     if constexpr (kHasScoreMod) {
-      Scores::each([&](int r, int c) { scores.at(r, c) = mod.modify(scores.at(r, c), index(r, c)); });
+      Hoisted::Axis column;
+      Scores::each([&](int r, int c) {
+        if (hoisted_ && r == 0) column = hoisted_column(c);
+        const Hoisted known = kTransposed ? Hoisted{column, of_row_[r].by_key, hoisted_}
+                                          : Hoisted{of_row_[r].by_query, column, hoisted_};
+        scores.at(r, c) = mod.modify(scores.at(r, c), index(r, c), known);
+      });
     }
+  }
+
+  DEVICE Hoisted::Axis hoisted_column(int c) const {
+    Hoisted::Axis column = of_column_[c / 16 * 2 + c % 2];
+#pragma unroll
+    for (int slot = 0; slot < Hoisted::kMost; ++slot) {
+      if (slot < column.count)
+        column.value[slot] = __shfl_sync(kAllLanes, column.value[slot], c % 16 / 2 * 4 + lane_index() % 4);
+    }
+    return column;
   }
 
   DEVICE void hide(Scores& scores, bool mixed, bool at_edge) const {
@@ -126,7 +162,7 @@ class ScoreTile {
         if (!(kHasMaskBits ? mask_[r] & 1u << c % 32 : mod.mask(index(r, c)))) scores.at(r, c) = -infinity();
       });
     }
-    if (at_edge && !mod.sequence.sees_all(queries_, keys_)) hide_outside_window(scores);
+    if (at_edge && is_at_edge()) hide_outside_window(scores);
   }
 
   DEVICE u32 load_bias_pair(int r, int c) const {
@@ -160,7 +196,9 @@ class ScoreTile {
   const int query_, key_;  // Of this lane's first score.
   u32 bias_[Scores::kLaneRows][Scores::kLaneColumns / 2];
   u32 mask_[Scores::kLaneRows];
-  bool prefetched_ = false;
+  Hoisted of_row_[Scores::kLaneRows];
+  Hoisted::Axis of_column_[kOwnColumns];
+  bool prefetched_ = false, hoisted_ = false;
 };
 
 }  // namespace ad

@@ -5,6 +5,9 @@
 
 namespace ad {
 
+// Takes stored scores to base-2 exponents.
+DEVICE float exponent_scale(const Problem& s) { return score_unit(s) * kLog2E; }
+
 // What a finished row saves. Backward takes probabilities from the first two, kept apart because one LSE
 // can't hold both when scores are huge, as under a bias of finfo.min.
 struct RowTotals {
@@ -16,14 +19,16 @@ struct RowTotals {
   DEVICE void save(const Outputs& outputs, const Problem& s, i64 index) const {
     if (outputs.lse) outputs.lse[index] = lse;
     if (outputs.statistics) {
-      outputs.statistics[index] = reference;
-      outputs.statistics[index + s.total_queries] = log2_sum;
+      // A small reference goes into the sum, whose rounding then stays far below half precision's. Where all
+      // of a tile's do, a backward kernel need not read them.
+      constexpr float kSmall = 256;
+      const bool folds = sizeof(Element) == 2 && fabsf(reference * exponent_scale(s)) < kSmall;
+      outputs.statistics[index] = folds ? 0 : reference;
+      outputs.statistics[index + s.total_queries] =
+          folds ? fmaf(reference, exponent_scale(s), log2_sum) : log2_sum;
     }
   }
 };
-
-// Takes stored scores to base-2 exponents.
-DEVICE float exponent_scale(const Problem& s) { return score_unit(s) * kLog2E; }
 
 DEVICE float probability(const Problem& s, float score, float reference, float log2_sum) {
   return fast_exp2(fmaf(score - reference, exponent_scale(s), -log2_sum));
@@ -104,8 +109,9 @@ class OnlineSoftmax {
   template <class Rescale>
   DEVICE void update(Scores& scores, Rescale rescale) {
     track_maxima(scores, rescale);
-    float sum[kLaneRows] = {};
-    exponentiate(scores, sum);
+    float sum[kLaneRows] = {}, shift[kLaneRows];
+    find_shifts(shift);
+    exponentiate(scores, shift, sum);
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) row_[r].sum += sum[r];
   }
@@ -122,14 +128,23 @@ class OnlineSoftmax {
 
   // The same, for a kernel with registers to keep the scores beside their packed weights. It skips the search
   // for maxima: it takes the weights against the old references, and starts over if their sum overflows.
-  template <class Weights, class Rescale>
+  // With kMayClimb, it then searches until a tile leaves the references where they are.
+  template <bool kMayClimb, class Weights, class Rescale>
   DEVICE void update_speculatively(Scores& scores, Weights& packed, Rescale rescale) {
     constexpr float kLargestSum = 1 << 13;
     float sum[kLaneRows] = {};
-    for (bool careful = !settled_;; careful = true) {
-      if (careful) track_maxima(scores, rescale);
+    for (bool careful = !settled_ || climbs_;; careful = true, climbs_ = kMayClimb) {
+      if (careful) {
+        bool moved = false;
+        track_maxima(scores, [&](const float (&factor)[kLaneRows]) {
+          moved = true;
+          rescale(factor);
+        });
+        climbs_ &= moved;
+        find_shifts(last_shift_);
+      }
       Scores weights = scores;
-      exponentiate(weights, sum);
+      exponentiate(weights, last_shift_, sum);
       packed.assign(weights);
       bool fits = true;
 #pragma unroll
@@ -139,6 +154,16 @@ class OnlineSoftmax {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) row_[r].sum += sum[r];
   }
+
+  // For a kernel that makes its own weights. It gives the lane's maxima, adds its sums to row(), and may do
+  // so only while the rows are settled and no maximum is huge, since it subtracts no pivot.
+  template <class Rescale>
+  DEVICE void follow_maxima(const float (&top)[kLaneRows], Rescale rescale) {
+    follow_maxima(top, rescale, [] {});
+  }
+  DEVICE bool is_settled() const { return settled_; }
+  DEVICE float scale() const { return scale_; }
+  DEVICE RowSoftmax& row(int r) { return row_[r]; }
 
   // Each lane has summed its own columns only.
   DEVICE RowSoftmax whole_row(int r) const { return {row_[r].reference, Scores::row_sum(row_[r].sum)}; }
@@ -174,11 +199,18 @@ class OnlineSoftmax {
   }
 
  private:
-  // Most tiles leave every reference where it is, and then need no shuffle and no rescaling.
   template <class Rescale>
   DEVICE void track_maxima(Scores& scores, Rescale rescale) {
     float top[kLaneRows] = {};
     Scores::each([&](int r, int c) { top[r] = c == 0 ? scores.at(r, c) : fmaxf(top[r], scores.at(r, c)); });
+    follow_maxima(top, rescale,
+                  [&] { Scores::each([&](int r, int c) { scores.at(r, c) -= row_[r].pivot(scale_); }); });
+  }
+
+  // Takes the lane's own maxima. Most tiles leave every reference where it is, and then need no shuffle and
+  // no rescaling.
+  template <class Rescale, class SubtractPivots>
+  DEVICE void follow_maxima(const float (&top)[kLaneRows], Rescale rescale, SubtractPivots subtract_pivots) {
     bool moves = false;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) moves |= row_[r].must_move(top[r], scale_);
@@ -196,15 +228,15 @@ class OnlineSoftmax {
     }
     rescale(factor);
     settled_ = !__any_sync(kAllLanes, huge);
-    if (__any_sync(kAllLanes, pivots)) {
-      Scores::each([&](int r, int c) { scores.at(r, c) -= row_[r].pivot(scale_); });
-    }
+    if (__any_sync(kAllLanes, pivots)) subtract_pivots();
   }
 
-  DEVICE void exponentiate(Scores& scores, float (&sum)[kLaneRows]) const {
-    float shift[kLaneRows];
+  DEVICE void find_shifts(float (&shift)[kLaneRows]) const {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) shift[r] = row_[r].shift(scale_);
+  }
+
+  DEVICE void exponentiate(Scores& scores, const float (&shift)[kLaneRows], float (&sum)[kLaneRows]) const {
     Scores::each([&](int r, int c) {
       scores.at(r, c) = fast_exp2(fmaf(scores.at(r, c), scale_, -shift[r]));
       sum[r] = c == 0 ? scores.at(r, c) : sum[r] + scores.at(r, c);
@@ -214,6 +246,9 @@ class OnlineSoftmax {
   const float scale_;
   RowSoftmax row_[kLaneRows];
   bool settled_ = false;  // Every row has a reference that needs no pivot.
+  // These two are for update_speculatively().
+  float last_shift_[kLaneRows] = {};
+  bool climbs_ = false;
 };
 
 }  // namespace ad

@@ -96,7 +96,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_survey(const Qua
   const Sample v(kFloat8Values ? seen : Span{0, 0},
                  [&](int n) { return ValueSource{p, sequence, kv_head}.rows[spread_over(seen, n)]; });
 
-  const Channels mean = k.mean(), k_size = k.deviation(mean), q_size = q.deviation(), v_size = v.deviation();
+  const Channels mean = k.mean(), k_size = k.deviation(mean), q_size = q.deviation();
+  const Channels v_mean = v.mean(), v_size = v.deviation(v_mean);
   const float k_average = average(k_size), q_average = average(q_size), v_average = average(v_size);
   if (threadIdx.x >= kRowThreads) return;
   ChannelTerms& terms = channel_terms(args.eight_bit, p, sequence, kv_head);
@@ -105,6 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_survey(const Qua
     terms.mean[first_channel() + c] = mean.at[c];
     terms.balance[first_channel() + c] =
         sqrtf((k_size.at[c] / k_average + kLeastKeyShare) / (q_size.at[c] / q_average + kLeastKeyShare));
+    terms.value_mean[first_channel() + c] = v_mean.at[c];
     terms.value_unit[first_channel() + c] = v_size.at[c] + v_average * kLeastValueShare;
   }
 }

@@ -6,26 +6,28 @@
 namespace ad {
 
 // Walks one row or column of tiles, and skips the empty ones. A whole warp must use it together.
-class TileWalk {
+template <bool kBackwards>
+class DirectedWalk {
  public:
-  static DEVICE TileWalk over_keys(const TileMap& map, int batch, int head, int query_tile, Span tiles) {
+  static DEVICE DirectedWalk over_keys(const TileMap& map, int batch, int head, int query_tile, Span tiles) {
     const ScoreStrides& s = map.strides;
     return {map.kinds + batch * s.batch + head * s.head + query_tile * s.query, int(s.key), tiles};
   }
 
-  static DEVICE TileWalk over_queries(const TileMap& map, int batch, int head, int key_tile, Span tiles) {
+  static DEVICE DirectedWalk over_queries(const TileMap& map, int batch, int head, int key_tile, Span tiles) {
     const ScoreStrides& s = map.strides;
     return {map.kinds + batch * s.batch + head * s.head + key_tile * s.key, int(s.query), tiles};
   }
 
-  DEVICE int first() const { return seek(tiles_.begin); }
-  DEVICE int after(int tile) const { return seek(tile + 1); }
-  DEVICE bool has(int tile) const { return tile < tiles_.end; }
+  DEVICE int first() const { return seek(kBackwards ? tiles_.end - 1 : tiles_.begin); }
+  DEVICE int after(int tile) const { return seek(tile + kStep); }
+  DEVICE bool has(int tile) const { return kBackwards ? tile >= tiles_.begin : tile < tiles_.end; }
   DEVICE bool is_mixed(int tile) const { return kHasMask && kinds_[i64(tile) * stride_] == kMixedTile; }
   DEVICE bool is_empty(int tile) const { return kHasMask && kinds_[i64(tile) * stride_] == kEmptyTile; }
 
   // How many tiles the walk visits.
   DEVICE int count() const {
+    static_assert(!kBackwards);
     if constexpr (!kHasMask) return tiles_.size();
     int visited = 0;
     for (int tile = tiles_.begin; has(tile); tile += kWarpSize) {
@@ -36,14 +38,17 @@ class TileWalk {
   }
 
  private:
-  DEVICE TileWalk(const u8* kinds, int stride, Span tiles) : kinds_(kinds), stride_(stride), tiles_(tiles) {}
+  static constexpr int kStep = kBackwards ? -1 : 1;
+
+  DEVICE DirectedWalk(const u8* kinds, int stride, Span tiles)
+      : kinds_(kinds), stride_(stride), tiles_(tiles) {}
 
   DEVICE int seek(int tile) const {
     if constexpr (kHasMask) {
-      for (; has(tile); tile += kWarpSize) {
-        const int mine = tile + lane_index();
+      for (; has(tile); tile += kStep * kWarpSize) {
+        const int mine = tile + kStep * lane_index();
         const u32 wanted = __ballot_sync(kAllLanes, has(mine) && !is_empty(mine));
-        if (wanted) return tile + __ffs(wanted) - 1;
+        if (wanted) return tile + kStep * (__ffs(wanted) - 1);
       }
     }
     return tile;
@@ -53,5 +58,6 @@ class TileWalk {
   int stride_;
   Span tiles_;
 };
+using TileWalk = DirectedWalk<false>;
 
 }  // namespace ad

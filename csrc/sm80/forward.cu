@@ -56,10 +56,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
 
     const MaskBits<Scores> mask(args.map, {sequence.batch, work.head, work.slot, tile}, walk.is_mixed(tile),
                                 kBlockQueries, warp_first);
-    Scores scores = keys.dots(q_tile, warp_first);
+    const auto dots = keys.dots(q_tile, warp_first);
     ScoreTile<Scores> score_tile(mod, first_query, tile * kBlockKeys);
     if constexpr (kHasMaskBits) score_tile.take_mask(mask);
-    score_tile.apply(scores, walk.is_mixed(tile));
+    const bool mixed = walk.is_mixed(tile);
+    Scores scores;
+    const auto take_scores = [&] {
+      scores = as_floats(dots);
+      score_tile.apply(scores, mixed);
+    };
+    if constexpr (!kWeighsRoughly) take_scores();
 
     tile = walk.after(tile);
     Copy::wait();
@@ -68,15 +74,23 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
     if (walk.has(tile)) keys.start_copy(tile);
     Copy::commit();
 
-    softmax.update(scores, [&](const auto& factor) { output.scale_rows(factor); });
-    score_tile.drop(dropout, scores);
-    values.add_weighted(output, scores);
+    const auto rescale = [&](const auto& factor) { output.scale_rows(factor); };
+    Values::Weights weights;
+    if (kWeighsRoughly && !mixed && !score_tile.is_at_edge()) {
+      weigh_roughly(dots, softmax, weights, rescale, [] {});
+    } else {
+      if constexpr (kWeighsRoughly) take_scores();
+      softmax.update(scores, rescale);
+      score_tile.drop(dropout, scores);
+      weights.assign(scores);
+    }
+    values.add_weighted(output, weights);
   }
 
   float normalizers[Scores::kLaneRows];
   softmax.finish(normalizers, p, args.outputs, sequence, work.head, first_query);
+  values.finish(output, softmax);
   output.scale_rows(normalizers);
-  values.finish(output);
   __syncthreads();
   const auto out = sequence.q_rows<Element>(args.outputs.out, args.outputs.strides, work.head, first_query);
   store_rows(output, Staging{shared_base()}[warp_index()].base, out, sequence.q_len - first_query, kValueDim);

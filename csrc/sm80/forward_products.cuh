@@ -47,10 +47,12 @@ struct HalfKeys : GatheredTile<KeySource, kDepth> {
 struct HalfValues : GatheredTile<ValueSource, kValueDepth> {
   using GatheredTile::GatheredTile;
 
-  DEVICE void add_weighted(Output& output, const Scores& weights) const {
-    multiply_add<kBlockKeys>(output, Fragments(weights), right(tile));
+  using Weights = Fragments<kWarpQueries, kBlockKeys>;
+
+  DEVICE void add_weighted(Output& output, const Weights& weights) const {
+    multiply_add<kBlockKeys>(output, weights, right(tile));
   }
-  DEVICE void finish(Output&) const {}
+  DEVICE void finish(Output&, const OnlineSoftmax<Scores>&) const {}
 };
 
 template <int kRows, int kRowBytes>
@@ -101,7 +103,7 @@ class Int8Keys : public ImageTile<kBlockKeys, kDim> {
     store_fragments(q, bytes, row, 0);
   }
 
-  DEVICE Scores dots(const QueryTile& q, int row) const {
+  DEVICE auto dots(const QueryTile& q, int row) const {
     Accumulator<kWarpQueries, kBlockKeys, int> sums;
     sums.clear();
     multiply_add<kDim, MmaM16N8K32<i8>>(sums, left(q, row), right_transposed(this->tile));
@@ -110,21 +112,20 @@ class Int8Keys : public ImageTile<kBlockKeys, kDim> {
 
  private:
   Int8Queries<kWarpQueries> queries_;
-  float scale_;
+  KeyScale scale_;
 };
 
 template <int kKeys>
 class Float8Values : public ImageTile<kValueDepth, kKeys> {
  public:
   using ImageTile<kValueDepth, kKeys>::ImageTile;
+  using Weights = Float8Weights<kWarpQueries, kKeys>;
 
   DEVICE void start_copy(int number) { scale_ = this->copy(this->e_.values, number).values; }
 
   // Tensor cores keep only 14 bits of a float8 sum. So each tile's starts at zero, and is added in float32.
-  DEVICE void add_weighted(Output& output, const Accumulator<kWarpQueries, kKeys>& weights) const {
+  DEVICE void add_weighted(Output& output, const Weights& bytes) const {
     using Part = Accumulator<kWarpQueries, 16>;
-    Float8Weights<kWarpQueries, kKeys> bytes;
-    bytes.assign(weights);
 #pragma unroll
     for (int n = 0; n < kValueDepth / Part::kColumns; ++n) {
       Part part;
@@ -134,7 +135,12 @@ class Float8Values : public ImageTile<kValueDepth, kKeys> {
     }
   }
 
-  DEVICE void finish(Output& output) const { apply_value_units(output, this->terms()); }
+  DEVICE void finish(Output& output, const OnlineSoftmax<Scores>& softmax) const {
+    float sums[Output::kLaneRows];
+#pragma unroll
+    for (int r = 0; r < Output::kLaneRows; ++r) sums[r] = softmax.whole_row(r).sum;
+    restore_values(output, this->terms(), sums);
+  }
 
  private:
   float scale_;

@@ -16,6 +16,8 @@ constexpr int kGroupQueries = kBlockQueries / kSharers;
 // The consumers split a tile of dQ by rows if it has enough, and otherwise by columns.
 constexpr bool kSplitsSumRows = kBlockQueries == kConsumers * kWarpgroupRows;
 constexpr int kSumColumns = kSplitsSumRows ? kDepth : kDepth / kConsumers;
+// Where options don't need the registers.
+constexpr bool kReadsTermsAhead = !kHasScoreMod && !kHasSoftcap && !kHasMask;
 
 class Consumer {
  public:
@@ -107,21 +109,28 @@ class Consumer {
                             const Sequence& sequence, int first_key, TileNote note) const {
     const int keys = shared_.key_ring.stage(), queries = shared_.query_ring.stage(),
               first = share() * kGroupQueries;
+    const ScoreMod<> mod(p_, sequence, note.number());
+    const RowTerms& terms = shared_at<RowTerms>(shared_.row_terms());
+    ScoreGradient<Scores, true> gradient{{mod, note.first + first, first_key}, terms, first};
+    gradient.tile.hoist_loads();
+    // Reads of shared memory would queue behind the products.
+    const TermsAhead<Scores, kGroupQueries <= kWarpgroupRows> ahead(terms, first);
+
     Scores scores, d_scores;
     start_product<round_up(kHeadDim, 16)>(scores, by_outer(shared_.k[keys], group_key()),
                                           by_outer(shared_.q[queries], first));
     start_product<round_up(kValueDim, 16)>(d_scores, by_outer(shared_.v[keys], group_key()),
                                            by_outer(shared_.d_out[queries], first));
-
-    const ScoreMod<> mod(p_, sequence, note.number());
-    ScoreGradient<Scores, true> gradient{
-        {mod, note.first + first, first_key}, shared_at<RowTerms>(shared_.row_terms()), first};
     if constexpr (kStagesBias) {
       static_assert(!kStagesBias || kSharers == 1);
       gradient.tile.take_bias(left_transposed(shared_.bias[queries], warp_key()));
     }
     finish_products<1>(scores);
-    gradient.recompute(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge));
+    if constexpr (kReadsTermsAhead) {
+      gradient.recompute(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge), ahead);
+    } else {
+      gradient.recompute(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge));
+    }
     // These two keep the compiler and the assembler from hoisting the wait for dP over the exponentials.
     pin(scores);
     shared_.query_ring.wait_full();

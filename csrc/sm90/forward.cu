@@ -5,7 +5,7 @@
 // Waits: the producer waits for empty buffers in the rings of Q, K and V, and the consumers for full ones. A
 // consumer starts S = Q K^T of one tile together with O += P V of the tile before, and takes the online
 // softmax of S while the latter runs. The consumers ping-pong: each starts its products in its turn, and has
-// its softmax during the others'.
+// its softmax during the others', or the reverse.
 #include "attention/mask_bits.cuh"
 #include "attention/score_tile.cuh"
 #include "attention/softmax.cuh"
@@ -14,16 +14,29 @@
 
 namespace ad {
 
-// ALiBi's scores climb with every tile, so speculation would always fail, as it may with a score_mod. Dropout
-// and 8-bit products need the registers.
-constexpr bool kSpeculates = !kHasAlibi && !kHasScoreMod && !kHasDropout && !kInt8Keys;
-// Where there are registers for it.
-constexpr bool kPrefetchesBias = !kStagesBias && kConsumers == 2 && kValueDepth <= 128;
+// Wide outputs leave few registers, and their products are long enough to hide a slow step.
+constexpr bool kIsNarrow = kValueDepth <= 128;
+// Dropout and 8-bit products need the registers.
+constexpr bool kSpeculates = (kIsNarrow || !kMayClimb) && !kHasDropout && !kInt8Keys;
+constexpr bool kPrefetchesBias = !kStagesBias && kConsumers == 2 && kIsNarrow;
+
+// P V is over by the time that the exponentials begin, so they can be packed over its weights.
+constexpr bool kValuesEndEarly = kFloat8Values || kHasScoreMod;
+// Otherwise they are packed beside those, and copied later: while Q K^T runs, if that is long enough.
+constexpr bool kPacksAhead = !kValuesEndEarly && (kSpeculates || kInt8Keys);
+constexpr bool kCopiesLate = kIsNarrow && kDepth >= 128;
+// The softmax takes longer than the products, so that is what the consumers take turns at.
+constexpr bool kTurnsAtSoftmax = kIsNarrow && kConsumers == 2 && (kHasScoreMod || kHasSoftcap) && !kInt8Keys;
 
 class Consumer {
  public:
   DEVICE Consumer(const Sm90ForwardArguments& args, const Shared& shared, int group)
-      : args_(args), p_(args.params), shared_(shared), group_(group), softmax_(p_.problem) {}
+      : args_(args),
+        p_(args.params),
+        shared_(shared),
+        group_(group),
+        softmax_(p_.problem),
+        values_(staging()) {}
 
   DEVICE void run() {
     TileNote previous = next_note();
@@ -33,86 +46,131 @@ class Consumer {
     output_.clear();
     pin(output_);
     if (group_ == kConsumers - 1) pass_turn();
-    step<false>(previous, previous);
-    for (TileNote note = next_note(); !note.is(TileNote::kEnd); previous = note, note = next_note()) {
-      step<true>(note, previous);
+    step<kOpening>(previous, previous);
+    for (TileNote note = next_note();; previous = note, note = next_note()) {
+      for (; (kIsNarrow || kInt8Keys) && is_steady(note, previous); previous = note, note = next_note())
+        step<kSteady>(note.without(kUnsteady), previous.without(kHasPadding));
+      if (note.is(TileNote::kEnd)) break;
+      step<kAny>(note, previous);
     }
     await_values(previous);
-    start_output(previous);
+    if constexpr (kCopiesLate) copy_weights(previous);
+    values_.start(output_, weights_, shared_, previous);
     finish_softmax(previous);
-    values_.finish(output_);
+    finish_products<0>(output_);
     store_output(previous);
   }
 
  private:
   using Softmax = OnlineSoftmax<Scores>;
 
+  // Most tiles are steady: they go on with an item, and hide nothing. A warp's steps are one chain, in which
+  // a branch costs as much as three exponentials, so those tiles have a loop of their own.
+  enum Step { kOpening, kSteady, kAny };
+  static constexpr u32 kUnsteady = TileNote::kFirst | TileNote::kMixed | TileNote::kAtEdge | TileNote::kEnd;
+  static DEVICE bool is_steady(TileNote note, TileNote previous) {
+    return !((note.bits & kUnsteady) | (previous.bits & kHasPadding));
+  }
+
   // Takes the softmax of the tile of `note`, and adds the one before it, if any, to the output.
-  template <bool kHasPrevious>
+  template <Step kStep>
   DEVICE void step(TileNote note, TileNote previous) {
+    constexpr bool kHasPrevious = kStep != kOpening;
     const Item& item = shared_.item(note.number());
     const ScoreMod<> mod(p_, item.sequence, head_of(item));
     ScoreTile<Scores> tile(mod, first_query(item), note.first);
     if constexpr (kPrefetchesBias) tile.prefetch_bias();
+    tile.hoist_loads();
     tile.take_mask(mask_bits(item, note));
-    const bool fresh = note.is(TileNote::kFirst);
     keys_.prepare(shared_, {args_, item}, note, warp_row());
+    values_.prepare(shared_);
 
     Keys::Sums sums;
-    if constexpr (kHasPrevious) {
-      await_values(previous);
-      await_turn();
-      keys_.start(sums, shared_, group_);
-      start_output(previous);
-      pass_turn();
-      take_bias(tile);
-      finish_products<1>(sums);
-    } else {
-      keys_.start(sums, shared_, group_);
-      take_bias(tile);
-      finish_products<0>(sums);
-    }
+    start_products<kHasPrevious>(sums, previous);
+    take_bias(tile);
+    finish_products<kHasPrevious>(sums);
     shared_.k_ring.release();
-    auto&& scores = keys_.dots(sums, shared_, note);
-    tile.apply(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge));
+    const auto& dots = keys_.dots(sums, shared_, note);
 
-    if (kHasPrevious && fresh) finish_softmax(previous);
-
-    // The product with the values still owns output_ and the weights, so changes to them wait.
+    // P V still owns output_, so changes to it wait.
+    const bool fresh = note.is(TileNote::kFirst);
     bool rescales = false;
     const auto note_factors = [&](const float (&factor)[Softmax::kLaneRows]) {
       rescales = true;
 #pragma unroll
       for (int r = 0; r < Softmax::kLaneRows; ++r) factors_[r] = fresh ? factors_[r] : factor[r];
     };
-    Fragments<16, kBlockKeys> weights;
-    if constexpr (kSpeculates) {
-      softmax_.update_speculatively(scores, weights, note_factors);
+    Scores scores;
+    if constexpr (kHasPrevious && kTurnsAtSoftmax) await_turn();
+    if constexpr (kWeighsRoughly && kStep == kSteady) {
+      weigh_roughly(dots, softmax_, new_weights(), note_factors, [&] { finish_early_values(); });
     } else {
-      softmax_.update(scores, note_factors);
-      tile.drop(Dropout(p_, item.sequence, head_of(item)), scores);
-      // These two keep the compiler and the assembler from hoisting the wait below over the exponentials.
-      pin(scores);
-      if constexpr (kHasPrevious) shared_.v_ring.wait_full();
+      scores = as_floats(dots);
+      tile.apply(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge));
+      if (kHasPrevious && fresh) finish_softmax(previous);
+      weigh<kHasPrevious>(scores, tile, item, note_factors);
     }
+    if constexpr (kHasPrevious && kTurnsAtSoftmax) pass_turn();
 
     if constexpr (kHasPrevious) {
-      values_.finish(output_);
+      if constexpr (!kValuesEndEarly) finish_products<0>(output_);
       shared_.v_ring.release();
-      if (fresh) {
-        store_output(previous);
-      } else if (rescales) {
-        output_.scale_rows(factors_);
-      }
     }
-    if constexpr (kSpeculates) {
-      // The assembler would merge a plain copy's registers, and then run all products one at a time.
-      const u32 zero = note.first >> 31;
-#pragma unroll
-      for (int i = 0; i < kBlockKeys / 4; ++i)
-        values_.weights.block[0][i / 4][i % 4] = weights.block[0][i / 4][i % 4] + zero;
+    if (kHasPrevious && !fresh) {
+      values_.go_on(output_);
+      if (rescales) values_.rescale(output_, factors_);
     } else {
-      values_.weights.assign(scores);
+      if constexpr (kHasPrevious) store_output(previous);
+      values_.begin();
+    }
+    if constexpr (!kValuesEndEarly && !kPacksAhead) weights_.assign(scores);
+    if constexpr (!kCopiesLate) copy_weights(note);
+  }
+
+  template <bool kHasPrevious>
+  DEVICE void start_products(Keys::Sums& sums, TileNote previous) {
+    if constexpr (!kHasPrevious) return keys_.start(sums, shared_, group_);
+    if constexpr (!kIsNarrow) await_values(previous);
+    if constexpr (!kTurnsAtSoftmax) await_turn();
+    keys_.start(sums, shared_, group_);
+    if constexpr (kCopiesLate) copy_weights(previous);
+    if constexpr (kIsNarrow) await_values(previous);
+    values_.start(output_, weights_, shared_, previous);
+    if constexpr (!kTurnsAtSoftmax) pass_turn();
+  }
+
+  // Packs the weights, unless they have nowhere to go until P V has ended.
+  template <bool kHasPrevious, class Rescale>
+  DEVICE void weigh(Scores& scores, const ScoreTile<Scores>& tile, const Item& item, Rescale rescale) {
+    if constexpr (kValuesEndEarly) pin(scores);
+    finish_early_values();
+    if constexpr (kSpeculates)
+      return softmax_.update_speculatively<kMayClimb>(scores, new_weights(), rescale);
+    softmax_.update(scores, rescale);
+    tile.drop(Dropout(p_, item.sequence, head_of(item)), scores);
+    if constexpr (kValuesEndEarly || kPacksAhead) {
+      new_weights().assign(scores);
+    } else if constexpr (kHasPrevious) {
+      // These two keep the compiler and the assembler from hoisting the wait for P V over the exponentials.
+      pin(scores);
+      shared_.v_ring.wait_full();
+    }
+  }
+
+  DEVICE void finish_early_values() {
+    if constexpr (kValuesEndEarly) finish_products<0>(output_);
+  }
+
+  DEVICE Values::Weights& new_weights() { return kPacksAhead ? next_weights_ : weights_; }
+
+  DEVICE void copy_weights(TileNote note) {
+    if constexpr (kPacksAhead) {
+      // The assembler would merge a plain copy's registers, and then run all products one at a time.
+      u32 zero = note.first >> 31;
+      pin(zero);
+#pragma unroll
+      for (int i = 0; i < sizeof(weights_) / sizeof(u32); ++i)
+        weights_.block[0][i / 4][i % 4] = next_weights_.block[0][i / 4][i % 4] + zero;
     }
   }
 
@@ -138,6 +196,7 @@ class Consumer {
   }
 
   DEVICE int warp_row() const { return group_ * kWarpgroupRows + warp_in_group() * 16; }
+  DEVICE u32 staging() const { return shared_.staging[warp_row() / Mma::kRows].base; }
   DEVICE int head_of(const Item& item) const { return item.head_at(args_, warp_row()); }
   DEVICE int first_query(const Item& item) const { return item.query_at(args_, warp_row()); }
 
@@ -193,12 +252,10 @@ class Consumer {
     }
   }
 
-  DEVICE void start_output(TileNote note) {
-    values_.start(output_, shared_, {args_, shared_.item(note.number())}, note);
-  }
-
   DEVICE void finish_softmax(TileNote note) {
     const Item& item = shared_.item(note.number());
+#pragma unroll
+    for (int r = 0; kFloat8Values && r < Softmax::kLaneRows; ++r) sums_[r] = softmax_.whole_row(r).sum;
     if (key_parts(args_) > 1) {
       save_partial_softmax(item);
     } else {
@@ -214,15 +271,13 @@ class Consumer {
     const int first = first_query(item);
     const auto rows =
         sequence.q_rows<Element>(args_.outputs.out, args_.outputs.strides, head_of(item), first);
-    values_.complete(output_, {args_, item});
+    values_.complete(output_, {args_, item}, sums_);
     if constexpr (kSharedEpilogue) {
       output_.scale_rows(factors_);
-      const int warp = group_ * (kWarpgroupThreads / kWarpSize) + warp_in_group();
-      store_rows(output_, shared_.staging[warp].base, rows, sequence.q_len - first, kValueDim);
+      store_rows(output_, staging(), rows, sequence.q_len - first, kValueDim);
     } else {
       store_scaled_rows(output_, factors_, rows, sequence.q_len - first, kValueDim);
     }
-    values_.restart(output_);
   }
 
   const Sm90ForwardArguments& args_;
@@ -231,8 +286,10 @@ class Consumer {
   const int group_;
   Softmax softmax_;
   float factors_[Softmax::kLaneRows] = {};  // For output_: its correction, or at the end its normalisation.
+  float sums_[Softmax::kLaneRows];          // Of a finished item's weights.
   Keys keys_;
   Values values_;
+  Values::Weights weights_, next_weights_;
   Output output_;
 };
 

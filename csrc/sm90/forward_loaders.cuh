@@ -26,6 +26,7 @@ class TmaLoader {
     if constexpr (kStagesBias) send_bias({work.sequence.batch, work.head, work.queries.begin, note.first});
     const u32 image = first_image_of(args_, work) + u32(note.first) / kBlockKeys;
     if constexpr (kInt8Keys) {
+      send_scales(image);
       fill_image(shared_.k_ring, shared_.k, args_.eight_bit.keys, image);
     } else {
       fill(shared_.k_ring, shared_.k, args_.k, place);
@@ -39,7 +40,7 @@ class TmaLoader {
     post({0, TileNote::kEnd});
     if (is_elected()) {
       shared_.k_ring.fill(0);
-      if constexpr (kStagesBias) shared_.k_ring.fill(0);
+      if constexpr (kStagesBias || kInt8Keys) shared_.k_ring.fill(0);
     }
     send_owed_values();
   }
@@ -72,6 +73,12 @@ class TmaLoader {
     if (!is_elected()) return;
     const u32 barrier = shared_.k_ring.fill(Shared::BiasTile::kBytes);
     shared_.bias[shared_.k_ring.stage()].load(args_.bias, args_.params.problem, first, barrier);
+  }
+
+  DEVICE void send_scales(u32 image) const {
+    if (!is_elected()) return;
+    tma_load_bytes(shared_.scales(), &tile_scales(args_.eight_bit, image), sizeof(TileScales),
+                   shared_.k_ring.fill(sizeof(TileScales)));
   }
 
   DEVICE void send_owed_values() {

@@ -10,6 +10,10 @@ using Loader = Either<kGathers, GatherLoader, TmaLoader>;
 // Warps that copy rows all take the same path, which keeps their loop in the instruction cache.
 constexpr int kProducerWarps = kGathers ? kWarpgroupThreads / kWarpSize : 1;
 
+// ALiBi's scores climb towards the latest keys, as those of most score_mods do. Taking those keys first
+// leaves the softmax's references where they are.
+constexpr bool kMayClimb = kHasAlibi || kHasScoreMod;
+
 class Producer {
  public:
   DEVICE Producer(const Sm90ForwardArguments& args, const Shared& shared)
@@ -45,8 +49,7 @@ class Producer {
     const Sequence& sequence = work.sequence;
     shared_.q_ring.wait_empty();
     if (is_elected()) {
-      const int part = kInt8Keys ? first_image_of(args_, work) : work.part;
-      shared_.item(slot_) = {sequence, work.head, work.queries.begin, usable, work.heads, part};
+      shared_.item(slot_) = {sequence, work.head, work.queries.begin, usable, work.heads, work.part};
       if (kHasMask && usable.empty()) shared_.item(slot_).sequence.keys = usable;
       const u32 barrier = shared_.q_ring.fill(Shared::QueryTile::kBytes);
       for (int n = 0; n < 1 << head_shift(args_); ++n) {
@@ -63,8 +66,8 @@ class Producer {
     const Sequence& sequence = work.sequence;
     const int kv_head = u32(work.head) / p.problem.group;
     const Span seen = sequence.keys_of(work.queries);
-    const TileWalk walk =
-        TileWalk::over_keys(args_.map, sequence.batch, work.head, work.slot, seen.tiles<kBlockKeys>());
+    const auto walk = DirectedWalk<kMayClimb>::over_keys(args_.map, sequence.batch, work.head, work.slot,
+                                                         seen.tiles<kBlockKeys>());
     int tile = walk.first();
     // Queries that see nothing get one tile all the same, wholly hidden, and so get their zeros as usual.
     const bool sees_nothing = !walk.has(tile);

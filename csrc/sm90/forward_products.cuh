@@ -10,7 +10,7 @@ namespace ad {
 using Scores = GroupAccumulator<kBlockKeys>;
 using Output = GroupAccumulator<kValueDepth>;
 
-// The key head that an item reads, and the place of its 8-bit tiles.
+// The key head that an item reads.
 struct KeyHead {
   const Sm90ForwardArguments& args;
   const Item& item;
@@ -18,9 +18,6 @@ struct KeyHead {
   DEVICE int index() const { return u32(item.head) / args.params.problem.group; }
   DEVICE const ChannelTerms& terms() const {
     return channel_terms(args.eight_bit, args.params, item.sequence, index());
-  }
-  DEVICE const TileScales& scales(TileNote note) const {
-    return tile_scales(args.eight_bit, item.part + u32(note.first) / kBlockKeys);
   }
 };
 
@@ -42,15 +39,15 @@ struct HalfKeys {
   }
 };
 
-// Rounded queries stay in registers, which frees their buffer at once. The widest heads have no registers to
-// spare, and write them over the first half of the buffer.
+// Rounded queries stay in registers, which frees their buffer at once. The widest heads and three consumers
+// have no registers to spare, and write them over the first half of the buffer.
 template <int kRows>
 class Int8Keys {
  public:
   using Sums = Accumulator<kRows, kBlockKeys, int>;
 
   DEVICE void prepare(Shared& shared, const KeyHead& head, TileNote note, int row) {
-    scale_ = head.scales(note).keys[lane_index() % 4];
+    scale_ = shared_at<TileScales>(shared.scales()).keys[lane_index() % 4];
     if (!note.is(TileNote::kFirst)) return;
     shared.q_ring.wait_full();
     const auto q = shared.q[shared.q_ring.stage()];
@@ -75,56 +72,107 @@ class Int8Keys {
     }
   }
 
-  DEVICE Scores dots(Sums& sums, Shared& shared, TileNote note) {
+  DEVICE IntegerScores<Sums> dots(Sums& sums, Shared& shared, TileNote note) {
     if (!kInRegisters && note.is(TileNote::kLast)) shared.q_ring.release();
     return queries_.dots(sums, scale_);
   }
 
  private:
-  static constexpr bool kInRegisters = kHeadDim <= 128;
+  static constexpr bool kInRegisters = kHeadDim <= 128 && kConsumers == 2;
 
   Int8Queries<kRows> queries_;
   Fragments<kRows, kHeadDim / 2> bytes_ = {};
-  float scale_;
+  KeyScale scale_;
 };
 
 template <int kKeys>
 struct HalfValues {
-  Fragments<16, kKeys> weights;
+  using Weights = Fragments<16, kKeys>;
 
-  DEVICE void start(Output& output, const Shared& shared, const KeyHead&, TileNote note) {
+  DEVICE explicit HalfValues(u32) {}
+
+  DEVICE void prepare(const Shared&) {}
+  DEVICE void start(Output& output, Weights& weights, const Shared& shared, TileNote note) {
     start_product<kKeys>(output, weights, by_depth(shared.v[shared.v_ring.stage()]),
                          !note.is(TileNote::kFirst));
   }
-  DEVICE void finish(Output& output) { finish_products<0>(output); }
 
-  // Around the store of an item's output.
-  DEVICE void complete(Output&, const KeyHead&) {}
-  DEVICE void restart(Output&) {}
+  // Once the product has ended, the item either goes on or is complete.
+  DEVICE void go_on(Output&) {}
+  DEVICE void rescale(Output& output, const float (&factor)[Output::kLaneRows]) { output.scale_rows(factor); }
+  DEVICE void complete(Output&, const KeyHead&, const float (&)[Output::kLaneRows]) {}
+  DEVICE void begin() {}
 };
 
-// Tensor cores keep only 14 bits of a float8 sum. So each tile's starts at zero, and is added in float32.
+// Tensor cores keep only 14 bits of a float8 sum. So they sum only a run of tiles, which have one scale,
+// and the runs are added up in float32. Registers have no room for those totals, so shared memory holds them.
 template <int kKeys>
 class Float8Values {
  public:
-  Float8Weights<16, kKeys> weights;
+  using Weights = Float8Weights<16, kKeys>;
 
-  DEVICE void start(Output&, const Shared& shared, const KeyHead& head, TileNote note) {
-    start_byte_product(part_, weights, by_outer(shared.v[shared.v_ring.stage()]));
-    scale_ = head.scales(note).values;
+  DEVICE explicit Float8Values(u32 totals) : totals_(totals + lane_index() * sizeof(Block)) {}
+
+  DEVICE void prepare(const Shared& shared) { next_scale_ = shared_at<TileScales>(shared.scales()).values; }
+  DEVICE void start(Output& run, Weights& weights, const Shared& shared, TileNote) {
+    start_byte_product(run, weights, by_outer(shared.v[shared.v_ring.stage()]), tiles_ > 0);
   }
 
-  DEVICE void finish(Output& output) {
-    finish_products<0>(part_);
-    Output::each([&](int r, int c) { output.at(r, c) += part_.at(r, c) * scale_; });
+  DEVICE void go_on(Output& run) {
+    if (++tiles_ < kRunTiles && __all_sync(kAllLanes, next_scale_ == scale_)) return;
+    add_totals(run);
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) {
+      const float (&x)[4] = run.block[0][n];
+      total(n) = {{x[0], x[1], x[2], x[3]}};
+    }
+    begin_run();
   }
 
-  DEVICE void complete(Output& output, const KeyHead& head) { apply_value_units(output, head.terms()); }
-  DEVICE void restart(Output& output) { output.clear(); }
+  DEVICE void rescale(Output& run, const float (&factor)[Output::kLaneRows]) {
+    run.scale_rows(factor);
+#pragma unroll
+    for (int r = 0; r < Output::kLaneRows; ++r) owed_[r] *= factor[r];
+  }
+
+  DEVICE void complete(Output& run, const KeyHead& head, const float (&sums)[Output::kLaneRows]) {
+    add_totals(run);
+    __syncwarp();  // The epilogue takes the totals' place.
+    restore_values(run, head.terms(), sums);
+  }
+
+  DEVICE void begin() {
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) total(n) = {};
+    begin_run();
+  }
 
  private:
-  Output part_ = {};
-  float scale_;
+  using Block = Vector<float, 4>;
+  static constexpr int kBlocks = kValueDepth / Mma::kColumns, kRunKeys = 2048, kRunTiles = kRunKeys / kKeys;
+
+  DEVICE Block& total(int n) const { return shared_at<Block>(totals_ + n * kWarpSize * sizeof(Block)); }
+
+  DEVICE void add_totals(Output& run) const {
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) {
+      const Block old = total(n);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        run.block[0][n][i] = fmaf(run.block[0][n][i], scale_, old.at[i] * owed_[i / 2]);
+    }
+  }
+
+  DEVICE void begin_run() {
+    tiles_ = 0;
+    scale_ = next_scale_;
+    owed_[0] = owed_[1] = 1;
+  }
+
+  const u32 totals_;
+  int tiles_;                      // In the run so far.
+  float scale_, next_scale_;       // Of the run, and of the tile whose softmax is being taken.
+  float owed_[Output::kLaneRows];  // The factors that the totals have yet to shrink by.
 };
 
 using Keys = Either<kInt8Keys, Int8Keys<Scores::kRows>, HalfKeys>;

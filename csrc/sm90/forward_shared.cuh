@@ -1,6 +1,7 @@
 // The shared memory of the Hopper forward pass.
 #pragma once
 
+#include "attention/eight_bit.cuh"
 #include "sm90/bias_stage.cuh"
 #include "sm90/forward_work.cuh"
 
@@ -18,6 +19,7 @@ constexpr int kDepth = round_up(kHeadDim, 16), kValueDepth = round_up(kValueDim,
 // The consumers still need the item before their current tile's, and the producer is at most kStages + 1
 // tiles ahead of that. So items' slots need no barrier of their own.
 constexpr int kItemSlots = 8;
+static_assert(kSharedEpilogue || !kFloat8Values);
 static_assert(kStages + 3 <= kItemSlots);
 static_assert(!(kStagesBias || kInt8Keys) || !(kGathers || kPacksGqa));
 
@@ -27,7 +29,8 @@ struct Shared {
   using ValueTile =
       Either<kFloat8Values, PanelTile<kValueDepth, kBlockKeys / 2>, PanelTile<kBlockKeys, kValueDepth>>;
   using BiasTile = BiasStage<kBlockQueries, kBlockKeys>;
-  using Staging = SharedTile<16, kValueDepth>;
+  // A warp's own. With float8 values it holds the float32 totals of the output before that.
+  using Staging = SharedTile<16, kValueDepth*(kFloat8Values ? 2 : 1)>;
   static constexpr int kStagingTiles = kSharedEpilogue ? kConsumerThreads / kWarpSize : 0;
 
   QueryTile q{shared_base()};
@@ -42,20 +45,24 @@ struct Shared {
 
   static constexpr int kNotesAt = Ring<kQueryStages>::kBytes + 2 * Ring<kStages>::kBytes;
   static constexpr int kTicketAt = kNotesAt + kStages * sizeof(TileNote), kItemsAt = kTicketAt + sizeof(u64);
+  static constexpr int kScalesAt = round_up(kItemsAt + kItemSlots * sizeof(Item), sizeof(TileScales));
   static_assert(SHARED_BYTES >= kQueryStages * QueryTile::kBytes +
                                     kStages * (KeyTile::kBytes + ValueTile::kBytes + BiasTile::kBytes) +
-                                    kStagingTiles * Staging::kBytes + kItemsAt + kItemSlots * sizeof(Item));
+                                    kStagingTiles * Staging::kBytes + kScalesAt +
+                                    kStages * sizeof(TileScales));
 
   // A tile's note travels with its keys.
   DEVICE TileNote& note() const {
     return shared_at<TileNote>(barriers + kNotesAt + k_ring.stage() * sizeof(TileNote));
   }
+  // So do the scales of 8-bit keys and values.
+  DEVICE u32 scales() const { return barriers + kScalesAt + k_ring.stage() * sizeof(TileScales); }
   DEVICE u32& ticket() const { return shared_at<u32>(barriers + kTicketAt); }
   DEVICE Item& item(int slot) const { return shared_at<Item>(barriers + kItemsAt + slot * sizeof(Item)); }
 
   DEVICE void init() const {
     q_ring.init();
-    k_ring.init(kGathers ? kWarpgroupThreads : 1 + kStagesBias);
+    k_ring.init(kGathers ? kWarpgroupThreads : 1 + kStagesBias + kInt8Keys);
     v_ring.init(kGathers ? kWarpgroupThreads : 1);
   }
 };

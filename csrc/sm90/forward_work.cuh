@@ -57,10 +57,7 @@ struct Item {
   Sequence sequence;
   int head, first_query;
   Span keys;  // Those whose values may be used.
-  int heads;
-  // 8-bit products never split the keys, so there it is the sequence's first image. A further word would cost
-  // every variant its wide loads of an item.
-  int part;
+  int heads, part;
 
   // For the warp whose 16 rows begin at `row`. One with no head gets queries that don't exist.
   DEVICE int head_at(const Sm90ForwardArguments& args, int row) const {

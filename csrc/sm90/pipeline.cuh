@@ -103,6 +103,7 @@ struct alignas(8) TileNote {
   u32 bits;   // The flags, and above them a number that the kernel chooses.
 
   DEVICE bool is(Flag flag) const { return bits & flag; }
+  DEVICE TileNote without(u32 flags) const { return {first, bits & ~flags}; }
   DEVICE int number() const { return bits >> kFlagBits; }
   static DEVICE u32 when(bool condition, Flag flag) { return condition ? flag : 0; }
 };

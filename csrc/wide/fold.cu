@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, kResidentBlocks) wide_fold
     for (int n = 0; n < kLoadsInFlight; ++n) {
       const Fold fold(row.softmax, {softmaxes[n].at[0], softmaxes[n].at[1]}, exponent_scale(s));
 #pragma unroll
-      for (int i = 0; i < PartialRow::kColumns; ++i) row.sum.at[i] = fold(row.sum.at[i], sums[n].at[i]);
+      for (int i = 0; i < PartialRow::kColumns; ++i) row.at(i) = fold(row.at(i), sums[n].at[i]);
     }
   }
   row.finish(args, sequence.batch, head, token, column);

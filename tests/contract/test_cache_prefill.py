@@ -1,7 +1,11 @@
 """Many queries on a paged or 8-bit cache, whose rows our kernels gather and widen into tiles."""
 
+from unittest import mock
+
 import pytest
 import torch
+
+from attn_dispatch.backends.flash.sm90 import widened
 
 from ..support.cases import BF16, F16, F32, F64, paged, qkv, quantized
 from ..support.targets import TARGETS
@@ -35,6 +39,12 @@ def prefill(dim, value_dim, page_size, stored):
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_each_way_to_share_rows_among_threads(target, layout):
     target.check(prefill(*layout))
+
+
+@pytest.mark.parametrize("layout", [x for x in LAYOUTS if x[3]], ids=str)
+def test_a_cache_that_is_widened_first(target, layout):
+    with mock.patch.object(widened, "pays", return_value=True):
+        target.check(prefill(*layout) | {"window": (100, 0)})
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)

@@ -75,6 +75,7 @@ CASES = {
     "several rows for each block": lambda: with_lengths(torch.randint(400, (70,)).tolist()),
     "more rows than a block has threads": lambda: with_lengths([*torch.randint(9, (299,)).tolist(), 600]),
     "rows that end where blocks do": lambda: with_lengths([640] * 7),
+    "rows so alike that they are split evenly": lambda: with_lengths([1000, 990, 1003]),
     "left padding, drafts and sinks": lambda: (
         with_lengths([1500, 900, 1203], q_len=3)
         | {"kv_starts": torch.tensor([333, 899, 0]), "causal": True, "sinks": randn(4, grad=False)}
@@ -189,3 +190,11 @@ def test_blocks_never_join_stale_parts(target, sizes, lengths):
     expected = torch.stack([target.check(arguments)["out"] for arguments in calls])
     outs = torch.stack([target.attention(**arguments) for _ in range(1000) for arguments in calls])
     assert (outs.unflatten(0, (-1, 2)) == expected).all()
+
+
+@pytest.mark.usefixtures("_meeting")
+@pytest.mark.parametrize("_meeting", ["merged by a kernel"], indirect=True)
+@pytest.mark.parametrize("name", ["more parts than loads in flight", "left padding, drafts and sinks"])
+def test_the_merge_of_a_large_output(target, name, monkeypatch):
+    monkeypatch.setattr(merge, "_WIDE_FROM_ELEMENTS", 0)
+    target.check(CASES[name]() | {"return_lse": True})

@@ -224,6 +224,9 @@ static float __uint_as_float(unsigned bits) { return machine::bit_cast<float>(bi
 static unsigned __float_as_uint(float value) { return machine::bit_cast<unsigned>(value); }
 #define __log2f log2f
 static float __fmul_rn(float a, float b) { return a * b; }
+static int __float2int_rn(float x) {
+  return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? -0x7fffffff - 1 : int(rintf(x));
+}
 static long long __float2ll_rz(float x) {
   return x != x ? INT64_MIN : x >= 0x1p63f ? INT64_MAX : x <= -0x1p63f ? INT64_MIN : (long long)x;
 }

@@ -87,6 +87,36 @@ def test_long_sums_of_one_sign_lose_nothing(target):
     assert relative_l1(target, arguments) < 0.01
 
 
+def test_long_sums_whose_sign_changes_lose_little(target):
+    """Neither half has the values' mean, which the kernels take out."""
+    arguments = small(16, 9000)
+    arguments["k"][:, :, 4500:, 0] += 2
+    arguments["q"].mul_(0.3)[..., 0] = 8
+    arguments["v"][:, :, 4500:] += 3
+    assert relative_l1(target, arguments) < 0.02
+
+
+@pytest.mark.parametrize("sharpness", [0.001, 3, 12, 1e7])
+def test_whole_tiles_of_any_spread(target, sharpness):
+    """From scores that are nearly equal, to those too far apart for weights that take no exponential."""
+    arguments = small(128, 700)
+    arguments["q"] *= sharpness
+    target.check(arguments)
+
+
+def test_a_returned_lse_has_true_exponentials(target):
+    arguments = small(128, 700) | {"return_lse": True}
+    arguments["q"] *= 0.001
+    target.check(arguments)
+
+
+def test_tiles_whose_values_differ_in_size(target):
+    arguments = small(128, 900)
+    arguments["v"][:, :, 256:384] *= 40
+    arguments["v"][:, :, 640:] *= 0.01
+    assert relative_l1(target, arguments) < RELATIVE_L1
+
+
 def test_many_light_keys_count_beside_a_heavy_one(target):
     arguments = small(16, 3000)
     q, k, v = (arguments[name] for name in "qkv")

@@ -155,3 +155,23 @@ def test_each_tile_is_empty_or_full_if_it_can_be(target, blocks, monkeypatch):
     target.attention(**target.local(call(target, 2, 1, 640, 640, grad=False) | options))
     tiles = visible.unflatten(3, (5, 128)).unflatten(2, (5, 128))
     assert torch.equal(maps[0][0].cpu().long(), tiles.any((3, 5)).long() + tiles.all((3, 5)))
+
+
+@one_emulated
+@pytest.mark.parametrize("slope", [-0.1, 0.1])
+def test_scores_that_climb_either_way_with_more_loads_than_are_hoisted(target, slope):
+    arguments = target.local(call(target, 1, 2, 130, 700))
+    same = moved(arguments, "cpu")
+    tables = [torch.randn(2, 700) / 2 for _ in range(3)]
+    tables[0] += slope * torch.arange(700)
+
+    def added(x, h, p, j):
+        return x[0][h, j] - x[0][h, p] + x[1][h, j] * x[1][h, p] + x[2][h, p] * x[2][h, j].tanh()
+
+    local = [on(x, arguments["q"]) for x in tables]
+    d_out = torch.randn_like(same["q"])
+    out = target.attention(**arguments, q_offset=0, score_mod=lambda s, b, *at: s + added(local, *at))
+    results = [out.detach(), *torch.autograd.grad(out, [*arguments.values()], on(d_out, out))]
+    bias = added(tables, *torch.meshgrid(*map(torch.arange, (2, 130, 700)), indexing="ij"))
+    named = dict(zip(("out", "d_q", "d_k", "d_v"), (x.cpu() for x in results), strict=True))
+    assert all(verdict.ok for verdict in judge(named, same | {"bias": bias[None]}, d_out).values())

@@ -65,7 +65,6 @@ SMALL_FORWARD = {
     128: [ForwardTile(64, 64, 4), ForwardTile(64, 32, 4)],
     256: [ForwardTile(64, 32, 4)],
 }
-# Not yet timed.
 EIGHT_BIT_FORWARD = {
     128: [ForwardTile(128, 64, 4), ForwardTile(128, 32, 4)],
     256: [ForwardTile(64, 64, 4), ForwardTile(64, 32, 4), ForwardTile(128, 64, 8)],
@@ -88,7 +87,7 @@ BACKWARD = {
         BackwardTile(32, 64, 8, sharers=2, stages=1),
         BackwardTile(32, 32, 4, sharers=2, stages=1),
     ],
-    # Not yet timed. dK and dV of 32 keys take half of a multiprocessor's registers.
+    # dK and dV of 32 keys take half of a multiprocessor's registers.
     512: [
         BackwardTile(64, 32, 8, sharers=8, stages=1),
         BackwardTile(32, 32, 8, sharers=8, stages=1),

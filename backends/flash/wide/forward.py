@@ -54,7 +54,9 @@ def _pass(tile: WideTile, call: Call, t: Tensors, latent: bool) -> ForwardPass:
         starts_early=True,
         arch_specific="wgmma" in tile.source,
     )
-    merge = fold_variant((*shared, *walk)) if invariant else merge_variant(shared, sharing is PrefixForward)
+    merge = (
+        fold_variant((*shared, *walk)) if invariant else merge_variant(call, shared, sharing is PrefixForward)
+    )
     min_keys = max(_LEAST_KEYS_FOR_ROW * tile.rows, _LEAST_KEYS)
     kernel = SplitKernel(
         variant, merge, tile.rows, 1, tile.resident, tile.keys, min_keys, may_fuse_merge=False

@@ -34,7 +34,7 @@ class Tf32Forward(ForwardPass):
             "forward": Variant("tf32/forward.cu", 32 * tile.warps, shared_bytes, defines, starts_early=True)
         }
         if parts > 1 or call.q_len <= MAX_QUERIES:  # A growing cache must never stop to compile.
-            self.variants["merge"] = merge_variant(common)
+            self.variants["merge"] = merge_variant(call, common)
 
     def resized(self, call: Call, tensors: Tensors) -> ForwardPass | None:
         if call.q_len > MAX_QUERIES or self._mask_map.variants:

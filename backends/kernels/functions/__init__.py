@@ -57,7 +57,7 @@ def forward_defines(call: Call, t: Tensors) -> Defines:
         return ()
     scope = _scope(call, t)
     return (
-        ("SCORE_MOD", _body(call.score_mod, scope) if call.score_mod else ""),
+        ("SCORE_MOD", _body(call.score_mod, scope, hoists=True) if call.score_mod else ""),
         ("MASK_MOD", _body(call.mask_mod, scope) if call.mask_mod else ""),
         ("WIDE_POSITIONS", 1 if _has_wide_positions(call) else ""),
     )
@@ -106,9 +106,9 @@ def _scope(call: Call, t: Tensors) -> Scope:
     return Scope(tuple(x.dtype for x in captured), tuple(x.dim() for x in captured), arguments)
 
 
-def _body(expression: Expression, scope: Scope) -> str:
+def _body(expression: Expression, scope: Scope, hoists: bool = False) -> str:
     last = len(expression.nodes) - 1
-    return Writer(expression.nodes, scope).body([last], f"v{last}")
+    return Writer(expression.nodes, scope).body([last], f"v{last}", hoists)
 
 
 def _pulled_back(expression: Expression, scope: Scope, trained: tuple[int, ...]) -> Defines:

@@ -31,6 +31,7 @@ _ON_BOOLS = {"add": "|", "maximum": "|", "mul": "&", "minimum": "&"}
 _ALIASES = {"clamp_min": "maximum", "clamp_max": "minimum"}
 _ELEMENTARY = ("div", "exp", "exp2", "log", "sigmoid", "sqrt", "tanh")
 _DIVISIONS = ("floor_divide", "remainder")
+_AXES, _MOST_HOISTED = {"p": "kByQuery", "j": "kByKey"}, 2  # As functions.cuh's Hoisted has them.
 
 
 class Scope(NamedTuple):
@@ -60,12 +61,25 @@ class Writer:
         jumps = [node for node in nodes if node.type != "float" or node.op in _DIVISIONS]
         self._exact = sources(nodes, itertools.chain.from_iterable(node.operands for node in jumps))
 
-    def body(self, results: Iterable[int], returned: str) -> str:
-        lines = [
-            f"const {self._type([place])} v{place} = {self._value(place)};"
-            for place in sorted(sources(self._nodes, results))
-        ]
+    def body(self, results: Iterable[int], returned: str, hoists: bool = False) -> str:
+        values = {place: self._value(place) for place in sorted(sources(self._nodes, results))}
+        for index, axis in _AXES.items() if hoists else ():
+            for slot, place in enumerate(self._worth_hoisting(index)[:_MOST_HOISTED]):
+                values[place] = f"hoisted({axis}, {slot}, {values[place]})"
+        lines = [f"const {self._type([place])} v{place} = {value};" for place, value in values.items()]
         return " ".join([*lines, f"return {returned};"])
+
+    def _worth_hoisting(self, index: str) -> list[int]:
+        """Return the last floats that vary with this index alone, and that take a load."""
+        varying = [arguments_of(self._nodes, [place]) - {"b", "h"} for place in range(len(self._nodes))]
+        readers = [node for node, by in zip(self._nodes, varying, strict=True) if by != {index}]
+        return [
+            place
+            for place in sorted({place for node in readers for place in node.operands})
+            if varying[place] == {index}
+            and self._nodes[place].type == "float"
+            and any(self._nodes[source].op == "load" for source in sources(self._nodes, [place]))
+        ]
 
     def indices(self, load: int) -> Mapping[int, str]:
         """Return a load's indices by axis, each of which lies on its axis."""
