@@ -3,7 +3,7 @@
 import sys as _sys
 from pathlib import Path as _Path
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # In a checkout, backends/, csrc/ and configs/ lie beside this package. A wheel has them inside it.
 if not (_Path(__file__).parent / "backends").is_dir():
