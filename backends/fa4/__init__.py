@@ -43,8 +43,8 @@ def _against_head_dims(call: Call) -> list[str]:
         return []
     if call.device.real_arch >= 100 and max(dims) > 128:
         return ["takes head dims up to 128 on Blackwell, or 192 with values of 128"]
-    if dims[0] <= 96 and dims[1] > 128:  # Its tile for such keys has no registers for the output.
-        return ["takes value head dims over 128 only with head dims over 96"]
+    if dims[1] > dims[0]:  # It stages the output in the queries' shared memory, and would overrun that.
+        return ["takes no value head dim over the head dim"]
     if call.training and dims[0] != dims[1]:
         return ["trains only equal head dims, or 192 with values of 128"]
     return []
@@ -68,6 +68,8 @@ class Fa4Backend(Backend):
         reasons = against_sizes(call, tensors) + _against_head_dims(call)
         if band(call) is None:
             reasons.append("aligns queries with the last key, and this band can't be put that way")
+        if {"kv_lens", "packed"} <= call.features:
+            reasons.append("takes kv_lens or packed sequences, but not both")
         if call.training and {"sinks", "packed"} <= call.features:
             reasons.append("would count tokens outside the packed sequences in the sinks' gradient")
         capturing = call.device.ordinal is not None and torch.cuda.is_current_stream_capturing()

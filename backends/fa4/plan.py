@@ -64,6 +64,8 @@ class Fa4Plan(Plan):
             if lse is not None:
                 alone = -torch.inf if tensors.sinks is None else tensors.sinks.float()[:, None]
                 lse = torch.where(rows.idle_queries[..., 0], alone, lse)
+        if tensors.sinks is not None:  # It would leave such a head's output finite, and not normalised.
+            out.masked_fill_(tensors.sinks.isnan()[:, None, None], torch.nan)
         if lse is not None and "lse" in call.features:  # Its own hides a NaN among the scores.
             lse.masked_fill_(out[..., 0].isnan(), torch.nan)
         return out, lse, None
@@ -114,8 +116,12 @@ class Fa4Plan(Plan):
         return _Rows({"seqused_k": lengths.int()}, None, idle[:, None, :, None])
 
     def _inputs(self, t: Tensors, rows: _Rows) -> list[Tensor]:
-        idle = rows.idle_queries, rows.idle_keys, rows.idle_keys
-        return [self._by_token(_without(*pair)) for pair in zip(t[:3], idle, strict=True)]
+        idle = rows.idle_keys
+        if self._packed and idle is not None:
+            k, v = _kept_apart(t.k, t.v, idle)
+        else:
+            k, v = _without(t.k, idle), _without(t.v, idle)
+        return [self._by_token(x) for x in (_without(t.q, rows.idle_queries), k, v)]
 
     def _by_token(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach().transpose(1, 2)
@@ -127,6 +133,15 @@ class Fa4Plan(Plan):
 
 def _without(tensor: Tensor, idle: Tensor | None) -> Tensor:
     return tensor if idle is None else tensor.masked_fill(idle, 0)
+
+
+def _kept_apart(k: Tensor, v: Tensor, idle: Tensor) -> tuple[Tensor, Tensor]:
+    """Clear idle tokens, and move a NaN or an infinity among a token's values to its key.
+
+    A tile that runs on into the next sequence masks the scores there, but multiplies the values by 0.
+    """
+    replaced = idle | ~torch.linalg.vector_norm(v, torch.inf, dim=-1, keepdim=True).isfinite()
+    return torch.where(replaced, torch.where(idle, 0, torch.nan).to(k.dtype), k), v.masked_fill(replaced, 0)
 
 
 def _sinks(t: Tensors) -> Tensor | None:

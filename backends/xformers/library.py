@@ -10,6 +10,8 @@ from .._optional import first_line, is_absent, quietly, release
 # Earlier releases are compiled for one torch. Beside another they import, and then refuse every call.
 _OLDEST = (0, 0, 36)
 _INSTALL = 'pip install "attn-dispatch[xformers]" (it upgrades a torch older than 2.10)'
+# mslk takes any package named flash_attn for flash-attn 2.
+_BESIDE_FA4 = "does not load beside FlashAttention-4 without flash-attn 2: pip uninstall flash-attn-4"
 
 
 class Library(NamedTuple):
@@ -38,6 +40,8 @@ def load() -> Library:
             modules: list[Any] = [import_module(f"xformers.ops.fmha.{name}") for name in Library._fields[:-1]]
             return Library(*modules)
         except Exception as error:
+            if is_absent(error, "flash_attn.flash_attn_interface"):
+                return Library(problem=f"xformers {version} {_BESIDE_FA4}")
             return Library(
                 problem=f"xformers {version} keeps its attention in mslk, which does not load "
                 f"({first_line(error)}): pip install --upgrade --force-reinstall --no-deps mslk-cuda"

@@ -100,6 +100,10 @@ BROKEN = {
     ),
     "xformers too old": (xformers_package("0.0.33.post2"), "0.0.33.post2 is older than 0.0.36: pip install"),
     "xformers without mslk": (xformers_package(mslk=None), "--no-deps mslk-cuda"),
+    "xformers beside fa4": (
+        fa4_package() | xformers_package(mslk="import flash_attn.flash_attn_interface"),
+        "beside FlashAttention-4",
+    ),
     "xformers with a broken mslk": (
         xformers_package(mslk=NOISE + "raise OSError('mslk.so')"),
         "OSError: mslk.so",

@@ -12,7 +12,7 @@ from attn_dispatch.backends import fa4
 from attn_dispatch.backends.fa4 import library
 
 from ..core.conftest import fresh  # noqa: F401
-from ..support.cases import BF16, F16, OptionSet, qkv
+from ..support.cases import BF16, F16, OptionSet, packed, qkv
 from ..support.targets import Target
 
 
@@ -43,7 +43,8 @@ def attend(q, k, v, sink, *, softmax_scale, softcap, window_size_left, window_si
 
 
 def forward(q, k, v, *, out, lse, learnable_sink, **options):
-    assert not v.isnan().any(), "a kernel multiplies the values past a sequence's end by 0"
+    assert v.isfinite().all(), "a kernel multiplies the values past a sequence's end by 0"
+    learnable_sink = None if learnable_sink is None else learnable_sink.nan_to_num()
     out.fill_(torch.nan)
     lse = torch.empty(*q.shape[:-3], q.shape[-2], q.shape[-3]) if lse is None else lse.fill_(torch.nan)
     for queries, keys, rows in sequences(q, k, **options):
@@ -100,6 +101,31 @@ def test_nan_past_the_lengths_is_never_read(target):
     for name in "kv":
         arguments[name].detach()[1, :, 7:] = torch.nan
     target.compare(arguments)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_bad_value_shows_in_its_own_sequence_and_head_alone(target, value):
+    arguments = packed([4, 5], [4, 5], grad=False, tail=2)
+    arguments["v"][4, 1, 3] = arguments["v"][9:] = value
+    expected = torch.zeros(11, 4, dtype=torch.bool)
+    expected[4:9, 1] = True
+    assert torch.equal(target.attention(**arguments).isnan().any(-1), expected)
+
+
+def test_a_nan_sink_shows_in_its_head(target):
+    out = target.attention(**qkv(1, 2, 8, grad=False), sinks=torch.tensor([0, torch.nan]))
+    assert out.isnan().float().mean((0, 2, 3)).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"v": torch.ones(9, 4, 96, dtype=BF16)}, "over the head dim"),
+        ({"kv_lens": torch.tensor([2, 3])}, "both"),
+    ],
+)
+def test_declines_what_it_would_get_wrong(target, changes, reason):
+    assert reason in target.refusal(packed([4, 5], [4, 5], grad=False) | changes)
 
 
 def test_a_backward_pass_that_does_not_compile_falls_back_in_time(target, monkeypatch):

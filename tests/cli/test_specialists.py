@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from attn_dispatch import attention, merge_attention
+from attn_dispatch import attention
 from attn_dispatch._tools.bench.peers import installed_peers, peer
 from attn_dispatch._tools.bench.runner import run_workload
 from attn_dispatch._tools.bench.workloads import make_workload
@@ -24,39 +24,42 @@ def flashmla(q, k, table, lens, value_dim, schedule, *, causal, use_legacy):
     return attention(q, k, k[..., :value_dim], **options), None
 
 
-class Cascade:
+class Prefill:
     def __init__(self, *_, **__):
         pass
 
     def plan(self, q_bounds, page_bounds, pages, last, *sizes, causal, window_left, logits_soft_cap, **_):
-        self.levels, self.page = list(zip(q_bounds, page_bounds, pages, last, strict=True)), sizes[-1]
-        self.causal, self.options = causal, {"window": (window_left, None), "softcap": logits_soft_cap}
+        self.rows = list(zip(pairwise(q_bounds), pairwise(page_bounds), last, strict=True))
+        self.pages, self.page = pages, sizes[-1]
+        self.options = {"causal": causal, "window": (window_left, None), "softcap": logits_soft_cap}
 
-    def run(self, q, cache):
-        parts = [self.level(q, cache, *level, level is self.levels[-1]) for level in self.levels]
-        return merge_attention(*zip(*parts, strict=True))[0][0].transpose(0, 1)
-
-    def level(self, q, cache, q_bounds, page_bounds, pages, last, innermost):
+    def run(self, q, cache, return_lse=False):
         rows = []
-        for queries, mine, tail in zip(pairwise(q_bounds), pairwise(page_bounds), last, strict=True):
+        for queries, mine, tail in self.rows:
             length = (mine[1] - mine[0] - 1) * self.page + tail
-            k, v = (x[pages[slice(*mine)]].flatten(0, 1)[:length] for x in cache)
+            k, v = (x[self.pages[slice(*mine)]].flatten(0, 1)[:length] for x in cache)
             inputs = (x.transpose(0, 1)[None] for x in (q[slice(*queries)], k, v))
-            rows.append(attention(*inputs, causal=self.causal and innermost, return_lse=True, **self.options))
-        return [torch.cat(part, 2) for part in zip(*rows, strict=True)]
+            rows.append(attention(*inputs, return_lse=True, **self.options))
+        out, lse = (torch.cat(part, 2)[0].transpose(0, 1) for part in zip(*rows, strict=True))
+        return (out, lse) if return_lse else out
 
 
-class Decode(Cascade):
+class Decode(Prefill):
     def plan(self, page_bounds, pages, last, *sizes, **options):
-        q_bounds = torch.arange(len(last) + 1)
-        super().plan([q_bounds], [page_bounds], [pages], [last], *sizes, causal=False, **options)
+        super().plan(torch.arange(len(last) + 1), page_bounds, pages, last, *sizes, causal=False, **options)
+
+
+def merge_in_place(out, lse, other, other_lse):
+    out.lerp_(other, (other_lse - lse).sigmoid()[..., None])
 
 
 STAND_INS = {
     "flash_attn.cute": SimpleNamespace(flash_attn_func=fa4, flash_attn_varlen_func=fa4),
     "flash_mla": SimpleNamespace(flash_mla_with_kvcache=flashmla, get_mla_metadata=lambda: (None, None)),
     "flashinfer": SimpleNamespace(
-        MultiLevelCascadeAttentionWrapper=Cascade, BatchDecodeWithPagedKVCacheWrapper=Decode
+        BatchPrefillWithPagedKVCacheWrapper=Prefill,
+        BatchDecodeWithPagedKVCacheWrapper=Decode,
+        merge_state_in_place=merge_in_place,
     ),
 }
 SQUARE, STEP = {"q": [3, 4, 32, 8], "kv": [2, 32]}, {"q": [3, 4, 1, 8], "kv": [2, 70]}

@@ -13,6 +13,8 @@ from .workloads import DOCUMENTS
 
 _MLA_PAGE = 64  # The only size that FlashMLA takes.
 _FLASHINFER_PAGE, _FLASHINFER_WORKSPACE = 16, 2**28
+# Its own choice on Hopper is slow for fewer queries. Its older kernels pack the heads and split the keys.
+_FLASHINFER_TILE = 128
 
 
 def _require_bottom_right(problem: Problem) -> None:
@@ -89,7 +91,7 @@ def _level(queries: Tensor, table: Tensor, lens: Tensor, page: int) -> tuple[Ten
 def flashinfer(problem: Problem, inputs: Inputs) -> Forward:
     refuse_fields(problem, "gate", "bias", "dropout", "top_k", "sinks", "mask")
     _require_bottom_right(problem)
-    w, (batch, heads, q_len, dim) = problem.workload, problem.workload.q
+    w, (batch, _, q_len, dim) = problem.workload, problem.workload.q
     if inputs.q.requires_grad or dim != w.value_dim:
         raise Declined("is run for inference with equal head dims")
     page = w.paged or _FLASHINFER_PAGE
@@ -102,19 +104,37 @@ def flashinfer(problem: Problem, inputs: Inputs) -> Forward:
     if shared:
         levels.insert(0, _level(queries.sum()[None], table[:1], torch.full_like(lens[:1], shared), page))
 
-    library = import_module("flashinfer")
-    if "flashinfer" not in problem.prepared:
-        workspace = torch.zeros(_FLASHINFER_WORKSPACE, dtype=torch.uint8, device=problem.device)
-        options: dict[str, Any] = {"q_data_type": w.torch_dtype, "logits_soft_cap": w.softcap}
-        options["window_left"] = -1 if w.window is None else w.window
-        sizes = heads, w.kv[0], dim, page
-        if q_len == 1 and not shared:
-            wrapper = library.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=heads > w.kv[0])
-            wrapper.plan(*levels[0][1:], *sizes, **options)
-        else:
-            wrapper = library.MultiLevelCascadeAttentionWrapper(len(levels), workspace)
-            wrapper.plan(*zip(*levels, strict=True), *sizes, causal=bool(w.causal), **options)
-        problem.prepared["flashinfer"] = wrapper  # Every set has the same table.
-    run = problem.prepared["flashinfer"].run
+    if "flashinfer" not in problem.prepared:  # Every set has the same table.
+        problem.prepared["flashinfer"] = [
+            _planned(problem, level, page, level is levels[-1]) for level in levels
+        ]
+    *prefix, own = problem.prepared["flashinfer"]
     q, pages = inputs.q.transpose(1, 2).flatten(0, 1), tuple(cache[name].transpose(1, 2) for name in "kv")
-    return lambda: run(q, pages).unflatten(0, (batch, q_len)).transpose(1, 2)
+    merge = import_module("flashinfer").merge_state_in_place
+
+    def forward() -> Tensor:
+        out: Tensor
+        if prefix:  # As its cascade does, which has no choice of kernels.
+            out, lse = own.run(q, pages, return_lse=True)
+            merge(out, lse, *prefix[0].run(q, pages, return_lse=True))
+        else:
+            out = own.run(q, pages)
+        return out.unflatten(0, (batch, q_len)).transpose(1, 2)
+
+    return forward
+
+
+def _planned(problem: Problem, level: tuple[Tensor, ...], page: int, is_last: bool) -> Any:
+    w, (_, heads, q_len, dim), library = problem.workload, problem.workload.q, import_module("flashinfer")
+    workspace = torch.zeros(_FLASHINFER_WORKSPACE, dtype=torch.uint8, device=problem.device)
+    options: dict[str, Any] = {"q_data_type": w.torch_dtype, "logits_soft_cap": w.softcap}
+    options["window_left"] = -1 if w.window is None else w.window
+    sizes = heads, w.kv[0], dim, page
+    if q_len == 1 and is_last:
+        wrapper = library.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=heads > w.kv[0])
+        wrapper.plan(*level[1:], *sizes, **options)
+    else:
+        backend = "fa2" if q_len < _FLASHINFER_TILE else "auto"
+        wrapper = library.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
+        wrapper.plan(*level, *sizes, causal=bool(w.causal) and is_last, **options)
+    return wrapper
