@@ -18,17 +18,19 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+from unittest import mock
 
 import psutil
 import torch
 
-from attn_dispatch import attention, quantize_kv, stats
+from attn_dispatch import attention, explain, quantize_kv, stats
 from attn_dispatch._contract.reference import run
 from attn_dispatch._contract.tolerance import judge
+from attn_dispatch.backends.flash import eight_bit
 
 ROUNDS, SETTLING_ROUNDS = 10, 3  # Bounded caches fill during the first rounds.
 BATCH, HEADS, PAGE = 4, 4, 16
-MOST_DECODED = 16
+MOST_DECODED, LATENT_VALUES, BLOCK = 16, 512, 32
 # MiB that each measure may gain after settling. Both allocators keep some freed memory.
 ALLOWED_GROWTH = {"host": 32, "GPU tensors": 1, "GPU reserved": 256}
 
@@ -57,7 +59,15 @@ RECIPES = (
     Recipe(torch.bfloat16, 128, 2, "packed"),
     Recipe(torch.bfloat16, 128, 1, "paged"),
     Recipe(torch.float16, 128, 2, "int8"),
+    Recipe(torch.bfloat16, 512, 1),
+    Recipe(torch.bfloat16, 576, 1, "latent"),
+    Recipe(torch.bfloat16, 128, 2, "prefix"),
+    Recipe(torch.float16, 128, 1, "indices"),
+    Recipe(torch.bfloat16, 64, 2, "blocks"),
+    Recipe(torch.float16, 64, 4, "functions"),
+    Recipe(torch.float16, 128, 2, "8bit"),
 )
+PAGED = ("paged", "latent", "prefix")
 
 
 class Source:
@@ -65,7 +75,7 @@ class Source:
 
     def __init__(self, recipe, device, longest):
         self.recipe, self.device, self.longest = recipe, device, longest
-        self.trains = recipe.extra not in ("paged", "int8")
+        self.trains = recipe.extra not in (*PAGED, "int8", "indices", "8bit")
         room = PAGE * math.ceil(2 * longest / PAGE)
         self.q, self.d_out, self.k, self.v = (
             torch.randn(BATCH, room, heads, recipe.dim, device=device, dtype=recipe.dtype)
@@ -100,11 +110,29 @@ class Source:
         extra = self.recipe.extra
         queries, keys = ((slice(batch), self._somewhere(rng, length)) for length in (q_len, kv_len))
         arguments = {"k": self.k[keys], "v": self.v[keys], "layout": "bshd"}
-        if extra == "paged" or rng.random() < 0.2:
+        if extra in PAGED or rng.random() < 0.2:
             arguments["kv_lens"] = self._indices([rng.randint(0, kv_len) for _ in range(batch)])
-        if extra == "paged":
+        if extra in PAGED:
             arguments |= {name: getattr(self, name).view(-1, PAGE, *self.k.shape[2:]) for name in "kv"}
             arguments["block_table"] = self.pages[:batch, : math.ceil(kv_len / PAGE)]
+        if extra == "latent":
+            arguments["v"] = arguments["k"][..., :LATENT_VALUES]
+        elif extra == "prefix":
+            pages = rng.randint(0, kv_len // PAGE)
+            arguments |= {"block_table": arguments["block_table"].clone(), "shared_prefix": pages * PAGE}
+            arguments["block_table"][:, :pages] = self.pages[0, :pages]
+            arguments["kv_lens"].clamp_(min=pages * PAGE)
+        elif extra == "indices":
+            listed = self.bias[:batch, :, :q_len, :kv_len].topk(rng.randint(1, kv_len))
+            arguments["kv_indices"] = listed.indices
+        elif extra == "blocks":
+            blocks = self.mask[:batch, :, : math.ceil(q_len / BLOCK), : math.ceil(kv_len / BLOCK)]
+            arguments |= {"block_mask": blocks, "block_size": BLOCK}
+        elif extra == "functions":  # New ones for each call, as a model's forward() makes them.
+            arguments["score_mod"] = lambda score, b, h, p, j: score - self.per_head[h] * (p - j).abs() / 64
+            arguments["mask_mod"] = lambda b, h, p, j: p // 100 == j // 100
+        elif extra == "8bit":
+            arguments["precision"] = "8bit"
         elif extra == "int8":
             arguments |= {"k_scale": self.k_scale[keys], "v_scale": self.v_scale[keys]}
         elif extra in ("mask", "bias"):
@@ -171,9 +199,8 @@ def is_right(arguments, d_out, results):
             name: "not finite" for name, x in results.items() if name != "lse" and not x.isfinite().all()
         }
     else:
-        wrong = {
-            name: verdict for name, verdict in judge(results, arguments, d_out).items() if not verdict.ok
-        }
+        verdicts = judge(results, arguments, d_out, None, explain(**arguments).precision == "8bit")
+        wrong = {name: verdict for name, verdict in verdicts.items() if not verdict.ok}
     if wrong:
         call = {n: (x.dtype, tuple(x.shape)) if torch.is_tensor(x) else x for n, x in arguments.items()}
         print(f"WRONG: {wrong} for {call}", flush=True)
@@ -194,6 +221,12 @@ def memory(streams, host_for_checks):
     return {name: size / 2**20 for name, size in zip(ALLOWED_GROWTH, sizes, strict=False)}
 
 
+def at_any_size(call):
+    """Stand in for the rule that keeps 8-bit products from calls this short. A mock would keep every call."""
+    return True
+
+
+@mock.patch.object(eight_bit, "gains", at_any_size)
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=100_000)
