@@ -23,8 +23,13 @@ _MARKS = (
     ("^", "#cc79a7", 24),
     ("v", "#d52e00", 28),
     ("X", "#4b2991", 30),
+    ("P", "#0072b2", 26),
+    ("*", "#000000", 34),
+    ("<", "#8c564b", 22),
+    (">", "#7a9a01", 22),
+    ("p", "#17becf", 20),
 )
-_LEGEND = {"ncols": 7, "frameon": False, "columnspacing": 1.0, "handletextpad": 0.3}
+_LEGEND = {"ncols": 6, "frameon": False, "columnspacing": 1.0, "handletextpad": 0.3}
 # Longer bars are cut, so that one outlier does not flatten the rest. Their labels still tell.
 _LONGEST_BAR = 2.5
 _WIDTH, _ROW_HEIGHT = 9.0, 0.19  # Inches.
