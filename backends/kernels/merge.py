@@ -18,11 +18,11 @@ _THREADS, _RUN_COLUMNS, _MOST_SHARERS = 128, 4, 16
 _SOFTMAX_BYTES = _COUNTER_BYTES = 8
 # A thread's runs of columns, and the parts that it loads at once.
 _NARROW, _WIDE = (1, 8), (4, 4)
-_WIDE_FROM_ELEMENTS = 2**19
+_WIDE_FROM_ELEMENTS = 3900  # Of the output, for each multiprocessor.
 
 
 def _piece(call: Call) -> tuple[int, int]:
-    is_large = math.prod(call.out_shape) >= _WIDE_FROM_ELEMENTS
+    is_large = math.prod(call.out_shape) >= _WIDE_FROM_ELEMENTS * call.device.multiprocessors
     return _WIDE if is_large and call.value_dim % (2 * _WIDE[0] * _RUN_COLUMNS) == 0 else _NARROW
 
 

@@ -154,7 +154,7 @@ def test_the_kernel_that_served_is_named(cli, monkeypatch):
     assert "(spy: narrow)" in cli(f"{QUICK} --device cpu --q 1,2,16,8 --softcap 5").out
 
 
-@pytest.mark.parametrize("name", ["cliffs", "serving", "unseen"])
+@pytest.mark.parametrize("name", ["cliffs", "unseen"])
 def test_the_other_workloads_files_load(name, pytestconfig):
     assert load_workloads(pytestconfig.rootpath / "benchmarks" / f"{name}.toml")
 

@@ -119,7 +119,7 @@ def flashinfer(problem: Problem, inputs: Inputs) -> Forward:
             merge(out, lse, *prefix[0].run(q, pages, return_lse=True))
         else:
             out = own.run(q, pages)
-        return out.unflatten(0, (batch, q_len)).transpose(1, 2)
+        return out.reshape(batch, q_len, *out.shape[1:]).transpose(1, 2)
 
     return forward
 
