@@ -113,13 +113,13 @@ def flashinfer(problem: Problem, inputs: Inputs) -> Forward:
     merge = import_module("flashinfer").merge_state_in_place
 
     def forward() -> Tensor:
-        out: Tensor
         if prefix:  # As its cascade does, which has no choice of kernels.
-            out, lse = own.run(q, pages, return_lse=True)
-            merge(out, lse, *prefix[0].run(q, pages, return_lse=True))
+            rows, lse = own.run(q, pages, return_lse=True)
+            merge(rows, lse, *prefix[0].run(q, pages, return_lse=True))
         else:
-            out = own.run(q, pages)
-        return out.reshape(batch, q_len, *out.shape[1:]).transpose(1, 2)
+            rows = own.run(q, pages)
+        out: Tensor = rows.unflatten(0, (batch, q_len))
+        return out.transpose(1, 2)
 
     return forward
 
