@@ -27,6 +27,7 @@ from attn_dispatch import attention, explain, quantize_kv, stats
 from attn_dispatch._contract.reference import run
 from attn_dispatch._contract.tolerance import judge
 from attn_dispatch.backends.flash import eight_bit
+from attn_dispatch.backends.flash.wide import prefix
 
 ROUNDS, SETTLING_ROUNDS = 10, 3  # Bounded caches fill during the first rounds.
 BATCH, HEADS, PAGE = 4, 4, 16
@@ -227,6 +228,7 @@ def at_any_size(call):
 
 
 @mock.patch.object(eight_bit, "gains", at_any_size)
+@mock.patch.object(prefix, "LEAST_SPARED_KEYS", 0)  # They are too short for that kernel too.
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=100_000)
