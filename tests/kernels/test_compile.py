@@ -24,7 +24,7 @@ CALLS = {
     "wide": {"dim": 256, "features": "causal training softcap"},
     "options": {"dim": 40, "features": "training deterministic mask bias alibi dropout"},
     "functions": {"dim": 128, "features": "causal training functions"},
-    "8-bit products": {"dim": 128, "features": "causal 8bit"},
+    "8-bit products": {"dim": 128, "q_len": 16384, "kv_len": 16384, "features": "causal 8bit"},
     "decode": {"dim": 128, "q_len": 1, "features": "paged int8"},
     "paged prefill": {"dim": 128, "features": "causal paged"},
     "8-bit prefill": {"dim": 96, "features": "causal int8"},
@@ -34,14 +34,15 @@ CALLS = {
     "patches": {"dim": 64, "q_len": 197, "kv_len": 197, "features": "training"},
 }
 
-# The others compile them all. sm_86 and sm_89 have sm_80's instructions and each other's tiles, and sm_100
-# and sm_120 have one compiler.
+# sm_90 compiles them all, and sm_75 to sm_89 divide them. sm_86 and sm_89 have sm_80's instructions and each
+# other's tiles, and sm_100 and sm_120 have one compiler.
 USUAL_CALLS = {
     75: ("training", "narrow training", "options", "decode", "8-bit prefill", "tangent", "short"),
+    80: ("training", "narrow training", "functions", "paged prefill", "short"),
     86: ("training", "narrow training", "wide"),
-    89: ("8-bit products", "decode", "8-bit prefill"),
+    89: ("8-bit products", "decode"),
     100: ("training",),
-    120: ("training", "decode", "8-bit products"),
+    120: ("training", "decode"),
 }
 
 # Each is for one architecture: only the kernels for wide heads are compiled, and of a pair the latent one.
@@ -87,6 +88,8 @@ def test_compiles(arch, call, monkeypatch):
     require_nvrtc(arch)
     variants = flash_variants(arch, **CALLS[call])
     assert variants or (arch, call) == (75, "wide")
+    # A call that is too short to gain would quietly get the exact kernel.
+    assert call != "8-bit products" or arch == 75 or "attention_quantize" in {v.name for v in variants}
     for variant in variants:
         report = compile_and_check(arch, variant)
         if "training" in call:  # At the usual head dims.
