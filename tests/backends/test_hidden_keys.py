@@ -37,24 +37,22 @@ SPARSE = {
 }
 
 
-def events(target, arguments):
+def events(target, arguments, **recorded):
     d_out = torch.ones_like(arguments["q"]) if arguments["q"].requires_grad else None
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True, profile_memory=True
-    ) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], **recorded) as profile:
         run(target.attention, arguments, d_out, None)
-    return profile.events()
+    # The raw records: building the profiler's own tree of them takes longer than the call.
+    return profile.profiler.kineto_results.events()
 
 
 def scores_computed(target, arguments):
     """Count the scores of both passes: those that reach torch's kernel, or that `math` exponentiates."""
     count = 0
-    for event in events(target, arguments):
-        shapes = event.input_shapes
-        if event.name == "aten::exp_":
-            count += math.prod(shapes[0])
-        elif "flash_attention_for_cpu" in event.name:
-            count += math.prod(shapes[0][:3]) * shapes[2][2]
+    for event in events(target, arguments, record_shapes=True):
+        if event.name() == "aten::exp_":
+            count += math.prod(event.shapes()[0])
+        elif "flash_attention_for_cpu" in event.name():
+            count += math.prod(event.shapes()[0][:3]) * event.shapes()[2][2]
     return count
 
 
@@ -132,7 +130,7 @@ def test_memory_follows_the_keys_and_not_the_table(target, form):
         arguments = moved(short_rows_of_a_wide_table(form, width), target.device)
         target.check(arguments)
         if target.device == "cpu":
-            return sum(max(event.self_cpu_memory_usage, 0) for event in events(target, arguments))
+            return sum(max(event.nbytes(), 0) for event in events(target, arguments, profile_memory=True))
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         target.attention(**arguments)

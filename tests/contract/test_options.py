@@ -21,7 +21,8 @@ def targets(keep):
 
 @pytest.mark.parametrize("option_set", OPTION_SETS, ids=str)
 def test_matches_float64(target, option_set):
-    target.check_options(option_set, examples=2 if target.emulates else 6)
+    # On the CPU, the automatic choice only repeats the calls of `sdpa` or `math`.
+    target.check_options(option_set, examples=1 if target.name == "auto-cpu" else 2 if target.emulates else 6)
 
 
 @pytest.mark.parametrize("option_set", COVER, ids=range(len(COVER)))

@@ -7,7 +7,7 @@ import torch
 
 from attn_dispatch.backends.jit.compiler import Target, compile_variant
 
-from ..kernels.compiling import resident_warps
+from ..kernels.compiling import SLOW, resident_warps
 from .compiling import meta_call, nvrtc_for, variants_for
 
 MAIN_VARIANTS = {
@@ -26,12 +26,20 @@ def compiled(arch, kind, job, arguments):
     return compile_variant(variants_for(arch, arguments)[job], target, ["--ptxas-options=-v"])
 
 
-@pytest.mark.parametrize("arch", [60, 61, 70, 75])
-@pytest.mark.parametrize("name", MAIN_VARIANTS)
+# sm_60 and sm_75 have the least shared memory, and compile them all.
+USUAL_VARIANTS = {61: ("forward-128", "forward-int8", "decode-int8"), 70: ("forward-128", "backward-128")}
+
+
+@pytest.mark.parametrize(
+    ("arch", "name"),
+    [
+        pytest.param(arch, name, marks=() if name in USUAL_VARIANTS.get(arch, MAIN_VARIANTS) else SLOW)
+        for arch in (60, 61, 70, 75)
+        for name in MAIN_VARIANTS
+    ],
+)
 def test_main_variants_spill_nothing_and_keep_eight_warps_resident(arch, name, monkeypatch):
-    monkeypatch.setenv(
-        "CUDA_CACHE_DISABLE", "1"
-    )  # NVRTC reports nothing of a kernel from the driver's cache.
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")  # NVRTC reports nothing of a kernel from that cache.
     _, log = compiled(arch, "sm", *MAIN_VARIANTS[name])
     assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", log)) == {"0"}, log
     job, arguments = MAIN_VARIANTS[name]

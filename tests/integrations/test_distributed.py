@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import multiprocessing
 
 import pytest
 import torch
@@ -204,9 +205,13 @@ def run_rank(rank, size, store, check, transport="gloo"):
     dist.destroy_process_group()
 
 
+@pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize("size", [2, 4])
 def test_ranks_reproduce_one_process_and_fail_together(size, tmp_path):
-    torch.multiprocessing.spawn(run_rank, (size, tmp_path / "store", check_on_cpu), size)
+    # The server imports for all ranks, which is most of their time. The compiler is for one DTensor case.
+    multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])
+    arguments = size, tmp_path / "store", check_on_cpu
+    torch.multiprocessing.start_processes(run_rank, arguments, size, start_method="forkserver")
 
 
 @pytest.mark.gpu

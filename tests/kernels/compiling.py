@@ -11,7 +11,7 @@ from attn_dispatch._contract.arguments import Options, Tensors
 from attn_dispatch._contract.device import absent_gpu
 from attn_dispatch._contract.tracing import trace
 from attn_dispatch._execution import route
-from attn_dispatch._selection import registry, settings
+from attn_dispatch._selection import registry
 from attn_dispatch.backends.flash.sm80 import tangent
 from attn_dispatch.backends.jit import compiler as kernels
 from attn_dispatch.backends.jit import nvrtc
@@ -78,8 +78,8 @@ def flash_variants(arch, dim, value_dim=None, *, q_len=4096, kv_len=4096, group=
         **functions,
     )
     wanted = {name: name in features for name in ("deterministic", "batch_invariant")}
-    with attn_dispatch.configure(arch=f"sm_{arch}", **wanted):
-        call, tensors, selection = route.select(tensors, options, settings.get_config())
+    config = attn_dispatch.get_config().model_copy(update={"arch": f"sm_{arch}", **wanted})
+    call, tensors, selection = route.select(tensors, options, config)
     if "tangent" in features:
         return [tangent.variant(call, tensors)] if tangent.serves(call) else []
     passes = registry.load("flash").passes(call, tensors) if selection.explain().backend else ()
