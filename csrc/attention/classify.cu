@@ -85,6 +85,14 @@ DEVICE void pack_bits(const ClassifyArguments& args, int queries) {
   }
 }
 
+// The mask may end within a chunk, and no read may pass its end. This is where its whole chunks end.
+DEVICE const u8* end_of_chunks(const ClassifyArguments& args, u32 planes) {
+  const ScoreStrides& s = args.strides;
+  const u8* end = args.mask + (planes / args.heads - 1) * s.batch + (args.heads - 1) * s.head +
+                  (args.queries - 1) * s.query + args.keys;
+  return end - reinterpret_cast<u64>(end) % sizeof(Chunk);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) attention_classify(const ClassifyArguments args) {
   const u32 key_tiles = ceil_div(args.keys, args.tile_keys),
             query_tiles = ceil_div(args.queries, args.tile_queries);
@@ -96,6 +104,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_classify(const C
                    first_query * s.query + first_key * s.key;
   const int queries = lesser(args.tile_queries, args.queries - first_query);
   const int keys = lesser(args.tile_keys, args.keys - first_key);
+  const u8* tile_end = tile + (queries - 1) * s.query + keys;
+  const bool by_chunks = s.key == 1 && tile_end <= end_of_chunks(args, gridDim.x / key_tiles / query_tiles);
   pdl_wait();
   pdl_launch_dependents();
 
@@ -106,11 +116,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_classify(const C
     hidden |= ~bits & real;
     if (args.bits) shared_at<u16>(row_address(query) + run * sizeof(u16)) = bits;
   };
-  if (args.aligned) {
+  if (by_chunks && args.aligned) {
     each_run(
         tile, s, queries, keys,
         [](const u8* run, int) { return bits_of(*reinterpret_cast<const Chunk*>(run)); }, note);
-  } else if (s.key == 1) {
+  } else if (by_chunks) {
     each_run(
         tile, s, queries, keys, [](const u8* run, int count) { return read_adjacent(run, count); }, note);
   } else {
