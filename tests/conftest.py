@@ -26,6 +26,7 @@ settings.load_profile("seeded")
 SLOW_ON_FLASH = re.compile(r"test_batch_invariance|test_kv_indices|-(d512|indices|batch_invariant)\b")
 # Each of these compiles kernels of its own, and their options overlap, so a third of them is enough.
 MANY_VARIANTS = re.compile(r"matches_float64|among_many")
+KEPT_GPU_BYTES = 2**29
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -73,6 +74,15 @@ def pytest_collection_finish(session):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _gpu_memory_released():
+    """Parallel workers share one GPU, and each would otherwise keep what its largest test took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > KEPT_GPU_BYTES:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -30,20 +30,17 @@ def assert_matches(results, arguments, d_out=None):
     assert all(verdict.ok for verdict in verdicts.values()), verdicts
 
 
-# Tests that take gigabytes are in groups, so that parallel workers don't run many at once.
-@pytest.fixture(autouse=True)
-def _release_memory():
-    yield
-    torch.cuda.empty_cache()
+# Parallel workers share the GPU's memory, so one of them runs all of these tests.
+takes_gigabytes = pytest.mark.xdist_group("gigabytes")
 
 
-@pytest.mark.xdist_group("large batches")
+@takes_gigabytes
 @pytest.mark.parametrize("shape", [(65536, 1, 4, 64), (1, 65600, 4, 64), (65600, 1, 20, 64)], ids=str)
 def test_axis_past_a_grid_limit(target, shape):
     target.check({name: cuda_randn(*shape) for name in "qkv"})
 
 
-@pytest.mark.xdist_group("large buffers")
+@takes_gigabytes
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_offsets_past_32_bits_in_the_inputs(target, axis):
     shape = (2, 2, 130, 64)
@@ -58,7 +55,7 @@ def test_offsets_past_32_bits_in_the_inputs(target, axis):
     target.check({name: view.detach().requires_grad_() for name, view in zip("qkv", views, strict=True)})
 
 
-@pytest.mark.xdist_group("tens of gigabytes")
+@takes_gigabytes
 def test_offsets_past_32_bits_in_outputs_and_scratch(target):
     if target.backend in ("auto", "math"):
         pytest.skip("covered through the fused backends")
@@ -74,6 +71,7 @@ def test_offsets_past_32_bits_in_outputs_and_scratch(target):
     assert_matches({name: x[-1:, -1:] for name, x in results.items()}, last, d_out[:, -1:])
 
 
+@takes_gigabytes
 def test_memory_is_linear_with_grouped_heads_and_a_mask(target):
     length = 16384
     arguments = {name: cuda_randn(1, 32 if name == "q" else 8, length, 64) for name in "qkv"}

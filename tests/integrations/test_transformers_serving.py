@@ -17,6 +17,7 @@ from .models import (
 )
 
 ATTEND = transformers.AttentionInterface()["attn_dispatch"]
+continuous_batching = pytest.importorskip("transformers.generation.continuous_batching")
 
 
 @pytest.fixture
@@ -68,7 +69,7 @@ def test_a_sink_for_each_head_under_either_name():
 
 
 @pytest.mark.skipif(
-    not hasattr(transformers.ContinuousBatchingManager, "switch_to_cb_friendly_attn"),
+    not hasattr(getattr(continuous_batching, "initialization", None), "ensure_block_table_is_available"),
     reason="this transformers leaves the paged cache to the attention function",
 )
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
