@@ -87,6 +87,7 @@ class Adapter:
 class _Adapted(Plan):
     def __init__(self, adapter: Adapter, inner: Plan) -> None:
         self._adapter, self._inner = adapter, inner
+        self.backward_reads_output = inner.backward_reads_output
 
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
         out, lse, saved = self._inner.forward(self._adapter.inputs(tensors))

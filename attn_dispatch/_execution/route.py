@@ -220,6 +220,11 @@ class Route:
             captured = {name: grad.to(getattr(tensors, name).dtype) for name, grad in captured.items()}
         return Gradients(d_q, d_k, d_v, _like(d_bias, tensors.bias), _like(d_sinks, tensors.sinks), captured)
 
+    @property
+    def backward_reads_output(self) -> bool:
+        support = registry.load(self.backend).support(self.call.device)
+        return support.backward_reads_output and self._plan.backward_reads_output
+
     def _survives(self, error: Exception) -> bool:
         """Record the backend's failure, and tell whether another backend should get the call."""
         if faults.is_fatal(error):

@@ -69,6 +69,9 @@ class Plan(ABC):
     Threads share a plan, so running it must not change it.
     """
 
+    # False makes this plan an exception to its Support's field of that name.
+    backward_reads_output = True
+
     @abstractmethod
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Return the output, the LSE (B, H, Sq) if `call.needs_lse`, and a tensor for `backward` or None.

@@ -13,17 +13,9 @@ from .._contract.errors import UnsupportedError
 from .._contract.layout import empty_dense
 from .._execution.route import Route
 from .._execution.route_cache import find_route
-from .._selection import registry, settings
+from .._selection import settings
 from ._blocks import Block, plan_steps
 from ._shards import Shards
-
-
-def _reads_output(route: Route) -> bool:
-    """Tell whether the whole sequence's output yields a block's share of the gradients.
-
-    Otherwise the block's output is computed again, and the difference becomes a gradient of the LSE.
-    """
-    return registry.load(route.backend).support(route.call.device).backward_reads_output
 
 
 class Ring:
@@ -47,7 +39,7 @@ class Ring:
 
     def _planned(self, block: Block, q: Tensor, k: Tensor, v: Tensor) -> Block:
         tensors, options = block.tensors(q, k, v), block.options
-        if not _reads_output(find_route(tensors, options, self.settings)):
+        if not find_route(tensors, options, self.settings).backward_reads_output:
             options = options._replace(return_lse=True)
             find_route(tensors, options, self.settings)
         return block._replace(options=options)
@@ -172,7 +164,9 @@ def _backward(
             route = find_route(tensors, block.options._replace(backend=backend), ring.settings)
             d_part = (d_out[:, :, rows] * _weight(part_lse, lse[:, :, rows])).to(q.dtype)
             part, d_lse = route.call.new_output().copy_(out[:, :, rows]), None
-            if not _reads_output(route):
+            # The whole sequence's output yields the block's share of the gradients, if backward reads it.
+            # Otherwise the block's is computed again, and the difference becomes a gradient of the LSE.
+            if not route.backward_reads_output:
                 route = find_route(tensors, block.options, ring.settings)
                 part, part_lse, saved, route = _attend(route, block, tensors)
                 d_lse = (d_part * (part.to(lse.dtype) - out[:, :, rows])).sum(-1)

@@ -31,6 +31,8 @@ class KeyPass(Protocol):
 
 
 class Backward:
+    reads_output = True
+
     def __init__(self, call: Call, t: Tensors, tile: KeyPass) -> None:
         self._tile = tile
         self._layout = BackwardLayout(call, t, tile.queries, tile.keys, tile.resident, call.head_dim)

@@ -10,6 +10,8 @@ from .tiles import COLUMN_MULTIPLE, Tile, backward_tile, query_panel
 
 
 class Backward:
+    reads_output = True
+
     def __init__(self, call: Call, t: Tensors) -> None:
         tile = backward_tile(call)
         self._deterministic = "deterministic" in call.features

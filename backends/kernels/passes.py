@@ -40,6 +40,7 @@ class Results(NamedTuple):
 
 class BackwardPass(Protocol):
     variants: dict[str, Variant]
+    reads_output: bool  # Whether it takes delta from `Results.out`, which ring attention replaces.
 
     def run(self, loaded: Kernels, tensors: Tensors, params: bytes, results: Results) -> Gradients:
         """Launch, given the packed `Params`."""

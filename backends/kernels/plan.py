@@ -17,6 +17,7 @@ class KernelPlan(DirectPlan):
         self, backend: str, call: Call, tensors: Tensors, forward: ForwardPass, backward: BackwardPass | None
     ) -> None:
         self._call, self._forward, self._backward = call, forward, backward
+        self.backward_reads_output = backward is None or backward.reads_output
         self._pack_inputs, self._pack_problem = input_packer(tensors), problem_packer(call, tensors)
         self._problem = pack_problem(self._pack_problem, call, tensors)
         self._out_strides = self._packed(call.out_strides)

@@ -21,19 +21,20 @@ def by_queries(call: Call, t: Tensors) -> "ShortBackward":
     block, planes = backward_block(call, t), bias_planes(call, t)
     run = math.gcd(call.kv_len, _LONGEST_RUN) if planes == BiasPlanes.BY_ITEM else 1
     own = (("BIAS_GRADIENT", int(planes)), ("BIAS_GRADIENT_RUN", run))
-    return ShortBackward(call, t, block.variant("short/backward.cu", call, t, own), block.grid(call, t))
+    variant = block.variant("short/backward.cu", call, t, own)
+    return ShortBackward(call, t, variant, block.grid(call, t), reads_output=False)
 
 
 def by_keys(call: Call, t: Tensors) -> "ShortBackward":
     block = by_keys_block(call)
     own = (("BLOCK_QUERIES", padded_length(call)), ("DEPTH_MULTIPLE", DEPTH_MULTIPLE))
     variant = block.variant("short/backward_by_keys.cu", call, t, own)
-    return ShortBackward(call, t, variant, block.grid(call, t))
+    return ShortBackward(call, t, variant, block.grid(call, t), reads_output=True)
 
 
 class ShortBackward:
-    def __init__(self, call: Call, t: Tensors, variant: Variant, blocks: int) -> None:
-        self.variants, self._blocks = {"backward": variant}, blocks
+    def __init__(self, call: Call, t: Tensors, variant: Variant, blocks: int, *, reads_output: bool) -> None:
+        self.variants, self._blocks, self.reads_output = {"backward": variant}, blocks, reads_output
         planes = bias_planes(call, t)
         self._group = call.heads // call.kv_heads
         self._d_q, self._d_k, self._d_v = (

@@ -16,6 +16,8 @@ _MOST_BIAS_TERMS = 1024
 
 
 class Tf32Backward:
+    reads_output = True
+
     def __init__(self, call: Call, t: Tensors) -> None:
         tile = tiles.backward_tile(call)
         self._layout = BackwardLayout(call, t, tile.queries, tile.keys, tile.resident, call.head_dim)
