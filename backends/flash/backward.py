@@ -23,6 +23,7 @@ class KeyPass(Protocol):
     queries: int
     keys: int
     resident: int
+    persistent: bool
     depth_multiple: int
 
     def variant(self, shared: Defines) -> Variant: ...
@@ -35,7 +36,9 @@ class Backward:
 
     def __init__(self, call: Call, t: Tensors, tile: KeyPass) -> None:
         self._tile = tile
-        self._layout = BackwardLayout(call, t, tile.queries, tile.keys, tile.resident, call.head_dim)
+        self._layout = BackwardLayout(
+            call, t, tile.queries, tile.keys, tile.resident, call.head_dim, persistent=tile.persistent
+        )
         query_tiles, device = self._layout.by_query.blocks, call.torch_device
         self._d_q_sums = Blank.contiguous((query_tiles, tile.queries * call.head_dim), torch.float32, device)
         # For csrc/attention/turns.cuh: the counter of tickets, and a semaphore for each tile.

@@ -35,13 +35,21 @@ class BackwardLayout:
     """The blocks of a backward pass, and the tensors that they share. `resident` fit on a multiprocessor."""
 
     def __init__(
-        self, call: Call, t: Tensors, tile_queries: int, tile_keys: int, resident: int, d_q_width: int
+        self,
+        call: Call,
+        t: Tensors,
+        tile_queries: int,
+        tile_keys: int,
+        resident: int,
+        d_q_width: int,
+        *,
+        persistent: bool = False,
     ) -> None:
         self._heads, self._tile_queries = call.heads, tile_queries
         self.by_query = query_schedule(call, t, tile_queries)
         wanted = _WANTED_WAVES * call.device.multiprocessors * resident
         self._parts = _group_parts(call, key_schedule(call, t, tile_keys, call.kv_heads).blocks, wanted)
-        self.by_key = key_schedule(call, t, tile_keys, call.kv_heads * self._parts)
+        self.by_key = key_schedule(call, t, tile_keys, call.kv_heads * self._parts, persistent=persistent)
         row_terms = (self.by_query.blocks, _ROW_TERM_PLANES, tile_queries)
         self._row_terms = Blank.contiguous(row_terms, torch.float32, call.torch_device)
         self._d_q, self._d_k, self._d_v = (

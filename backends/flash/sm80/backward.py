@@ -9,6 +9,8 @@ from .tiles import backward_tile, resident_blocks
 
 
 class Sm80KeyPass:
+    persistent = False
+
     def __init__(self, call: Call) -> None:
         self._tile = tile = backward_tile(call)
         self._shared_bytes = tile.shared_bytes(call)

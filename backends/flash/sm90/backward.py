@@ -49,7 +49,7 @@ def hopper_backward_tile(call: Call) -> HopperBackwardTile:
 
 
 class Sm90KeyPass:
-    resident = 1
+    resident, persistent = 1, True
 
     def __init__(self, call: Call, t: Tensors) -> None:
         self._call = call

@@ -48,7 +48,7 @@ class Sm90Forward(ForwardPass):
             sharing = share_work(call, t) if slices == 1 else ALONE
             tile = hopper_tile(call, width, sharing != ALONE, can_stage(t.bias) and not copies_rows(t))
         head_rows, box_keys = tile.queries // sharing.heads, _box_keys(t, tile)
-        schedule = query_schedule(call, t, head_rows, sharing.heads)
+        schedule = query_schedule(call, t, head_rows, sharing.heads, persistent=True)
         self._grid = PersistentGrid(call, schedule.blocks * sharing.parts)
         self._parts = lay_out_parts(call, sharing.parts)
         self._merges = sharing.parts > 1
