@@ -1,5 +1,6 @@
 """On the CPU, work and memory follow the keys that queries can see. These tests count, and time nothing."""
 
+import gc
 import math
 
 import pytest
@@ -131,6 +132,7 @@ def test_memory_follows_the_keys_and_not_the_table(target, form):
         target.check(arguments)
         if target.device == "cpu":
             return sum(max(event.nbytes(), 0) for event in events(target, arguments, profile_memory=True))
+        gc.collect()  # Garbage that was freed during the call would hide what the call takes.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         target.attention(**arguments)

@@ -8,7 +8,7 @@ import torch
 import attn_dispatch
 
 from ..support.cases import BF16, F16, F32, F64, boundaries, packed, paged, qkv, randn
-from ..support.targets import moved
+from ..support.targets import moved, takes_gigabytes
 
 GRADIENTS = ("d_q", "d_k", "d_v", "d_bias")
 
@@ -241,6 +241,7 @@ def test_scores_that_climb_from_tile_to_tile(target, dtype, climb):
     target.check(arguments)
 
 
+@takes_gigabytes
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("causal", [False, True])
 def test_many_tiles_for_each_block(target, dim, causal):

@@ -11,7 +11,7 @@ from attn_dispatch._contract.tolerance import judge
 from attn_dispatch._execution import route_cache
 
 from ..support.cases import BF16, F16, paged, qkv
-from ..support.targets import TARGETS, moved
+from ..support.targets import TARGETS, moved, takes_gigabytes
 
 pytestmark = [
     pytest.mark.gpu,
@@ -28,10 +28,6 @@ def cuda_randn(*shape, grad=True):
 def assert_matches(results, arguments, d_out=None):
     verdicts = judge(results, arguments, d_out)
     assert all(verdict.ok for verdict in verdicts.values()), verdicts
-
-
-# Parallel workers share the GPU's memory, so one of them runs all of these tests.
-takes_gigabytes = pytest.mark.xdist_group("gigabytes")
 
 
 @takes_gigabytes

@@ -19,6 +19,9 @@ from .. import emulator
 from .cases import case
 from .declines import KNOWN_MISSES, expected_refusal
 
+# Parallel workers share the GPU's memory, so one of them runs all of these tests.
+takes_gigabytes = pytest.mark.xdist_group("gigabytes")
+
 
 class Declined(Exception):
     pass
