@@ -4,6 +4,7 @@ python benchmarks/soak.py [--calls 100000] [--threads 8]
 
 Each drawn call is made up to --repeats times, as in a model's layers, so both new and cached plans are used.
 The exit status is 1 if memory grows, a sampled result is wrong, a backend fails or time runs out.
+Start with an empty ATTN_DISPATCH_CACHE_DIR, so that the compiler takes its own memory during the warm-up.
 With no GPU, glibc keeps freed tensors, and host memory seems to grow unless you set
 MALLOC_MMAP_THRESHOLD_=65536 and MALLOC_TRIM_THRESHOLD_=0.
 """

@@ -198,6 +198,8 @@ class Warp {
     const Strip strip = shared_.d_scores[first_ / kWarpRows];
     auto d_q = multiply<kWarpRows, kDepth, kLength>(left_transposed(strip), right(shared_.k[stage]));
     d_q.scale(p_.problem.scale);
+    // racecheck warns that this overwrites the strip with no __syncwarp. But what any lane stores comes from
+    // mma.sync instructions that have consumed all of the warp's reads.
     store_rows(d_q, strip.base, item.sequence.q_rows<Element>(g_.d_q, g_.d_q_strides, item.head, first_),
                item.sequence.q_len - first_, kHeadDim);
   }
