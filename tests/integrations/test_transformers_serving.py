@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import attn_dispatch
 
+from ..support.targets import TARGETS
 from .models import (
     VOCABULARY,
     assert_agree,
@@ -100,19 +101,34 @@ def test_a_window_that_the_model_leaves_to_its_mask():
     assert_close(actual, ATTEND(layer, *x, None, sliding_window=layer.config.sliding_window)[0])
 
 
-def test_a_models_attention_has_the_same_bits_alone_batched_chunked_and_decoded():
-    """Its linear layers make no such promise, so they are made to add in a fixed order."""
-    model, batch = random_pair("llama", num_hidden_layers=1)[0], padded_batch("left")
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(t, id=t.name, marks=t.marks)
+        for t in TARGETS
+        if t.name in ("math-cpu", "emulated-flash-90", "flash-cuda")
+    ],
+    indirect=True,
+)
+def test_a_models_attention_has_the_same_bits_alone_batched_chunked_and_decoded(target, monkeypatch):
+    """Its other layers make no such promise, so the norm is left out and the linear ones add in float64."""
+    if target.emulates:  # Padding then becomes bounds, as it does on a GPU.
+        monkeypatch.setattr("attn_dispatch._integrations.transformers.masks.BOUNDED_DEVICES", ("cpu",))
+    dtype = torch.float32 if target.backend == "math" else torch.float16
+    model = random_pair("llama", num_hidden_layers=1)[0].to(target.device, dtype)
+    batch = {name: x.to(target.device) for name, x in padded_batch("left", 200).items()}
+    model.model.layers[0].input_layernorm = torch.nn.Identity()
+    torch.nn.init.normal_(model.model.embed_tokens.weight)
     for linear in (module for module in model.modules() if isinstance(module, torch.nn.Linear)):
-        linear.forward = lambda x, weight=linear.weight: (x[..., None, :] * weight).cumsum(-1)[..., -1]
+        linear.forward = lambda x, weight=linear.weight: (x.double() @ weight.double().T).to(dtype)
     outputs = []
     model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, x: outputs.append(x[0][0]))
     tokens = batch["input_ids"][:1, 9:]
-    with torch.no_grad(), attn_dispatch.configure(batch_invariant=True):
+    with torch.no_grad(), attn_dispatch.configure(batch_invariant=True, backend=target.backend):
         model(tokens)
         model(**batch, position_ids=(batch["attention_mask"].cumsum(1) - 1).clamp(min=0))
         cache = transformers.DynamicCache(config=model.config)
-        for chunk in tokens.split([5, 4, 1, 1], 1):
+        for chunk in tokens.split([150, 39, 1, 1], 1):
             model(chunk, past_key_values=cache)
     alone, batched, *chunks = outputs
     assert torch.equal(batched[9:], alone)
