@@ -10,7 +10,7 @@ import attn_dispatch
 from attn_dispatch._contract.reference import run
 
 from ..support.cases import F32, boundaries, packed, paged, qkv, quantized
-from ..support.targets import TARGETS, moved
+from ..support.targets import TARGETS, moved, on_targets
 
 LENGTH = 1024
 KEYS = torch.arange(LENGTH)
@@ -121,11 +121,7 @@ def short_rows_of_a_wide_table(form, width):
 
 
 @pytest.mark.parametrize("form", ["plain", "int8", "packed"])
-@pytest.mark.parametrize(
-    "target",
-    [pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS if t.backend == "math"],
-    indirect=True,
-)
+@on_targets(t for t in TARGETS if t.backend == "math")
 def test_memory_follows_the_keys_and_not_the_table(target, form):
     def allocated(width):
         arguments = moved(short_rows_of_a_wide_table(form, width), target.device)

@@ -8,13 +8,9 @@ import torch
 from attn_dispatch.backends.flash.sm90 import widened
 
 from ..support.cases import BF16, F16, F32, F64, paged, qkv, quantized
-from ..support.targets import TARGETS
+from ..support.targets import TARGETS, on_targets
 
-pytestmark = pytest.mark.parametrize(
-    "target",
-    [pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS if "flash" in t.name],
-    indirect=True,
-)
+pytestmark = on_targets(t for t in TARGETS if "flash" in t.name)
 
 FLOAT8 = torch.float8_e4m3fn
 # Head dim, value dim, page size, and the cache's dtype if it is not the queries'.

@@ -10,13 +10,9 @@ from attn_dispatch.backends.kernels import merge, split
 
 from .. import emulator
 from ..support.cases import BF16, boundaries, packed, paged, qkv, quantized, randn
-from ..support.targets import TARGETS
+from ..support.targets import TARGETS, on_targets
 
-pytestmark = pytest.mark.parametrize(
-    "target",
-    [pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS if "flash" in t.name or "fp32" in t.name],
-    indirect=True,
-)
+pytestmark = on_targets(t for t in TARGETS if "flash" in t.name or "fp32" in t.name)
 
 
 @pytest.fixture(autouse=True)

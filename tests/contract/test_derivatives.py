@@ -9,7 +9,7 @@ from attn_dispatch._selection import registry
 
 from .. import emulator
 from ..support.cases import BF16, F16, F32, F64, OptionSet, case
-from ..support.targets import TARGETS, emulated, moved
+from ..support.targets import TARGETS, emulated, moved, on_targets
 
 OPTION_SETS = [
     OptionSet(BF16, 64),
@@ -39,9 +39,7 @@ def curvature(function, point, directions):
 
 @pytest.mark.parametrize("option_set", OPTION_SETS, ids=str)
 @pytest.mark.parametrize("derivative", [tangents, curvature])
-@pytest.mark.parametrize(
-    "target", [pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS if not t.emulates], indirect=True
-)
+@on_targets(t for t in TARGETS if not t.emulates)
 def test_matches_float64(target, option_set, derivative):
     compare(target, option_set, derivative, seeds=2)
 

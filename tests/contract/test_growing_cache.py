@@ -11,13 +11,9 @@ from attn_dispatch.backends.jit.driver import Kernel
 
 from ..emulator import EmulatedKernel
 from ..support.cases import qkv, randn
-from ..support.targets import TARGETS
+from ..support.targets import TARGETS, on_targets
 
-pytestmark = pytest.mark.parametrize(
-    "target",
-    [pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS if "flash" in t.name or "fp32" in t.name],
-    indirect=True,
-)
+pytestmark = on_targets(t for t in TARGETS if "flash" in t.name or "fp32" in t.name)
 
 LENGTHS = (1, 2, 3, 4, 5, 40, 41, 42, 300, 301, 700, 6)
 OPTIONS = {

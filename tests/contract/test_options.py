@@ -8,15 +8,10 @@ from attn_dispatch._contract.call import FEATURES
 
 from ..support.cases import OPTION_SETS
 from ..support.mixes import APART, COVER, OPTIONS, PAIRS, PROGRAMMABLE, declared, mix, random_mix, within
-from ..support.targets import TARGETS
+from ..support.targets import TARGETS, on_targets
 
 # For each target on a GPU, and other ones for each.
 RANDOM_MIXES = 40
-
-
-def targets(keep):
-    chosen = [pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS if keep(t)]
-    return pytest.mark.parametrize("target", chosen, indirect=True)
 
 
 @pytest.mark.parametrize("option_set", OPTION_SETS, ids=str)
@@ -34,7 +29,7 @@ def test_every_pair_of_options_among_many(target, option_set):
     target.check_options(within(target.support(), option_set), examples=1 if target.emulates else 2)
 
 
-@targets(lambda target: target.name in ("sdpa-cpu", "math-cpu"))
+@on_targets(t for t in TARGETS if t.name in ("sdpa-cpu", "math-cpu"))
 @pytest.mark.parametrize("first", dict(PAIRS))
 def test_every_pair_of_options_alone(target, first):
     """Among many options, one may hide another's fault, or make the backend decline."""
@@ -47,7 +42,7 @@ def test_every_pair_of_options_alone(target, first):
         target.compare_options(mix(random.Random(str(pair)), pair), examples=1)
 
 
-@targets(lambda target: target.device == "cuda")
+@on_targets(t for t in TARGETS if t.device == "cuda")
 @pytest.mark.parametrize("number", range(RANDOM_MIXES))
 def test_random_mix(target, number):
     target.check_options(random_mix(target.support(), f"{target.name} {number}"), examples=1)

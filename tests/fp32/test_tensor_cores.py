@@ -7,7 +7,7 @@ import attn_dispatch
 from attn_dispatch._contract.device import ARCHITECTURES, absent_gpu
 
 from ..support.cases import BF16, F32, packed, qkv, randn
-from ..support.targets import Target, emulated, moved
+from ..support.targets import Target, emulated, moved, on_targets
 from .compiling import meta_call, variants_for
 
 TARGETS = [
@@ -15,9 +15,7 @@ TARGETS = [
     Target("fp32-cuda", "fp32", "cuda"),
     Target("fp32-sm80-cuda", "fp32", "cuda", {"arch": "sm_80"}),
 ]
-each_target = pytest.mark.parametrize(
-    "target", [pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS], indirect=True
-)
+each_target = on_targets(TARGETS)
 DIM = 24  # The tests share it, and so their kernels.
 
 

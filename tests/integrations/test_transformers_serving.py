@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import attn_dispatch
 
-from ..support.targets import TARGETS
+from ..support.targets import TARGETS, on_targets
 from .models import (
     VOCABULARY,
     assert_agree,
@@ -101,15 +101,7 @@ def test_a_window_that_the_model_leaves_to_its_mask():
     assert_close(actual, ATTEND(layer, *x, None, sliding_window=layer.config.sliding_window)[0])
 
 
-@pytest.mark.parametrize(
-    "target",
-    [
-        pytest.param(t, id=t.name, marks=t.marks)
-        for t in TARGETS
-        if t.name in ("math-cpu", "emulated-flash-90", "flash-cuda")
-    ],
-    indirect=True,
-)
+@on_targets(t for t in TARGETS if t.name in ("math-cpu", "emulated-flash-90", "flash-cuda"))
 def test_a_models_attention_has_the_same_bits_alone_batched_chunked_and_decoded(target, monkeypatch):
     """Its other layers make no such promise, so the norm is left out and the linear ones add in float64."""
     if target.emulates:  # Padding then becomes bounds, as it does on a GPU.

@@ -7,7 +7,7 @@ import attn_dispatch
 from attn_dispatch.backends.kernels import mask_map
 
 from ..support.cases import qkv, randn
-from ..support.targets import TARGETS
+from ..support.targets import TARGETS, on_targets
 
 # Too long for the kernels of short sequences, and few tiles all the same.
 QUERIES, KEYS, DIM = 137, 200, 16
@@ -16,9 +16,7 @@ QUERIES, KEYS, DIM = 137, 200, 16
 def targets(*backends):
     """One emulated family is enough, since sm90 has every path that sm80 has."""
     chosen = [t for t in TARGETS if any(b in t.backend for b in backends) and t.emulates != ("flash", 80)]
-    return pytest.mark.parametrize(
-        "target", [pytest.param(t, id=t.name, marks=t.marks) for t in chosen], indirect=True
-    )
+    return on_targets(chosen)
 
 
 @pytest.fixture(autouse=True)

@@ -5,12 +5,10 @@ import pytest
 from attn_dispatch.backends.flash.sm90 import forward_tiles
 
 from ..support.cases import qkv
-from ..support.targets import TARGETS
+from ..support.targets import TARGETS, on_targets
 
 HOPPER = [t for t in TARGETS if t.name == "flash-cuda" or t.emulates == ("flash", 90)]
-pytestmark = pytest.mark.parametrize(
-    "target", [pytest.param(t, id=t.name, marks=t.marks) for t in HOPPER], indirect=True
-)
+pytestmark = on_targets(HOPPER)
 
 
 @pytest.mark.parametrize(

@@ -10,21 +10,15 @@ from attn_dispatch._contract.tolerance import judge
 from attn_dispatch.backends.kernels import mask_map
 
 from ..support.cases import F32, key_lists, packed, paged, qkv, randn
-from ..support.targets import TARGETS, emulated, moved
+from ..support.targets import TARGETS, emulated, moved, on_targets
 
 QUERIES, KEYS, DIM = 137, 200, 16
 OURS = [t for t in TARGETS if ("flash" in t.backend or "fp32" in t.backend) and not t.short]
 TF32 = emulated("fp32", 90)
 
 
-def targets(chosen):
-    return pytest.mark.parametrize(
-        "target", [pytest.param(t, id=t.name, marks=t.marks) for t in chosen], indirect=True
-    )
-
-
-each_family = targets([*OURS, TF32])
-one_emulated = targets([t for t in OURS if t.emulates in (None, ("flash", 90))])
+each_family = on_targets([*OURS, TF32])
+one_emulated = on_targets([t for t in OURS if t.emulates in (None, ("flash", 90))])
 
 
 def call(target, *sizes, **options):
@@ -117,7 +111,7 @@ def test_positions_follow_a_growing_cache(target):
         target.check(shorter | {"mask_mod": lambda b, h, p, j: (p - j) % 16 < 3})
 
 
-@targets(OURS)
+@on_targets(OURS)
 @pytest.mark.parametrize("size", [(128, 128), (50, 7)])
 def test_blocks_with_a_mask_and_a_function(target, size):
     blocks = torch.rand(2, 1, math.ceil(QUERIES / size[0]), math.ceil(300 / size[1])) < 0.6
@@ -128,7 +122,7 @@ def test_blocks_with_a_mask_and_a_function(target, size):
         target.check(call(target, 2, 2, QUERIES, 300) | masks)
 
 
-@targets([t for t in OURS if t.name in ("emulated-flash-90", "flash-cuda")])
+@on_targets([t for t in OURS if t.name in ("emulated-flash-90", "flash-cuda")])
 @pytest.mark.parametrize("blocks", [None, (128, 256), (100, 50)])
 def test_each_tile_is_empty_or_full_if_it_can_be(target, blocks, monkeypatch):
     maps, run = [], mask_map._MapOfScores.run

@@ -3,14 +3,12 @@
 import pytest
 
 from ..support.cases import F16, OptionSet, qkv, randn
-from ..support.targets import emulated, short_kernels
+from ..support.targets import emulated, on_targets, short_kernels
 
 
 def on(*architectures):
     targets = [emulated("flash", arch) for arch in architectures]
-    return pytest.mark.parametrize(
-        "target", [pytest.param(t, marks=t.marks, id=t.name) for t in targets], indirect=True
-    )
+    return on_targets(targets)
 
 
 @on(75, 86)

@@ -7,16 +7,14 @@ import attn_dispatch
 from attn_dispatch._contract.reference import run
 
 from ..support.cases import boundaries, packed, qkv
-from ..support.targets import TARGETS
+from ..support.targets import TARGETS, on_targets
 
 DIM = 16
 
 
 def flash(*devices):
     chosen = [t for t in TARGETS if "flash" in t.backend and t.device in devices]
-    return pytest.mark.parametrize(
-        "target", [pytest.param(t, id=t.name, marks=t.marks) for t in chosen], indirect=True
-    )
+    return on_targets(chosen)
 
 
 @pytest.fixture(autouse=True)

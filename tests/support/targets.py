@@ -222,6 +222,12 @@ class Target:
         return (torch.cat(columns, -1)[..., :kv_len] != 0).double() / (keep or 1)
 
 
+def on_targets(chosen):
+    """Run a test on these, in place of all that the `target` fixture gives."""
+    params = [pytest.param(t, id=t.name, marks=t.marks) for t in chosen]
+    return pytest.mark.parametrize("target", params, indirect=True)
+
+
 def emulated(backend, arch, *, short=False):
     name = emulator.emulated_name(backend, arch)
     return Target(f"{name}-short" if short else name, name, "cpu", emulates=(backend, arch), short=short)
