@@ -30,9 +30,13 @@ class StagedRows {
 #pragma unroll
       for (int r = 0; r < Scores::kLaneRows; ++r) {
         const int query = first_query_ + lane_row(r);
-        const int bytes = query < item.sequence.q_len ? item.sequence.k_len * sizeof(T) : 0;
-        const u32 start = copy_row(base_ + query * kPitch, plane + query * strides.query, bytes);
-        lane_start_[r] = start + lane_column() * sizeof(T);
+        const bool exists = query < item.sequence.q_len;
+        // A row that all queries share comes once for each warp. More reads would queue in the L2 cache.
+        const int place = exists && strides.query == 0 ? first_query_ : query;
+        const T* row = plane + query * strides.query;
+        const u32 destination = base_ + place * kPitch;
+        if (place == query) copy_row(destination, row, exists ? item.sequence.k_len * sizeof(T) : 0);
+        lane_start_[r] = destination + lead_of(row) + lane_column() * sizeof(T);
       }
     }
   }
@@ -45,10 +49,12 @@ class StagedRows {
   }
 
  private:
-  // A quad of lanes copies a row, with zeros after it. Returns where its first element goes.
-  static DEVICE u32 copy_row(u32 destination, const T* row, int bytes) {
+  static DEVICE int lead_of(const T* row) { return reinterpret_cast<u64>(row) % kChunkBytes; }
+
+  // A quad of lanes copies a row, with zeros after it.
+  static DEVICE void copy_row(u32 destination, const T* row, int bytes) {
     constexpr int kQuadBytes = 4 * kChunkBytes;
-    const int lead = reinterpret_cast<u64>(row) % kChunkBytes, own = lane_index() % 4 * kChunkBytes;
+    const int lead = lead_of(row), own = lane_index() % 4 * kChunkBytes;
     const u8* source = reinterpret_cast<const u8*>(row) - lead + own;
     const int left = bytes ? lead + bytes - own : 0;
 #pragma unroll
@@ -57,7 +63,6 @@ class StagedRows {
         Copy::part(destination + own + step, source + step, clamp(left - step, 0, kChunkBytes));
       }
     }
-    return destination + lead;
   }
 
   const u32 base_;

@@ -67,16 +67,6 @@ def test_turing_gets_flash_for_float16_alone():
     assert "shared memory" in reasons(on("sm_75", meta(dim=256, dtype=torch.float16, grad=True)), "flash")
 
 
-def test_hopper_hands_over_masked_training_on_short_sequences_alone():
-    def choice(length, arch="sm_90", grad=True, **options):
-        mask = torch.empty(2, 1, length, length, dtype=torch.bool, device="meta")
-        return on(arch, meta(length, dim=64, grad=grad), mask=mask, **options).backend
-
-    assert choice(48) == "sdpa"
-    others = choice(64), choice(48, "sm_120"), choice(48, grad=False), choice(48, softcap=30.0)
-    assert set(others) == {"flash"}
-
-
 def test_an_unknown_newer_gpu_gets_a_gpu_table():
     assert table_name(absent_gpu(990)).startswith("sm_")
 

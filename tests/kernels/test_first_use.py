@@ -64,13 +64,16 @@ def gpu(monkeypatch, tmp_path):
     new_process()
 
 
-def small(grad=False):
-    return qkv(1, 2, 40, 48, 16, dtype=F16, grad=grad) | {"softcap": 1.5}
+def small(grad=False, kv_len=48):
+    return qkv(1, 2, 40, kv_len, 16, dtype=F16, grad=grad) | {"softcap": 1.5}
 
 
-@pytest.mark.parametrize(("source", "result"), [("sm80/forward.cu", "out"), ("sm80/backward.cu", "d_q")])
-def test_wrong_kernel_is_caught_and_remembered(gpu, source, result):
-    gpu.broken, arguments = source, small(grad=True)
+@pytest.mark.parametrize(
+    ("source", "kv_len", "result"),
+    [("sm80/forward.cu", 48, "out"), ("sm80/backward.cu", 130, "d_q"), ("short/backward.cu", 48, "d_q")],
+)
+def test_wrong_kernel_is_caught_and_remembered(gpu, source, kv_len, result):
+    gpu.broken, arguments = source, small(grad=True, kv_len=kv_len)
     d_out = torch.randn_like(arguments["q"])
     for _ in range(2):
         new_process()

@@ -80,6 +80,14 @@ def test_more_queries_than_keys(target):
     compare(target, qkv(3, 3, 70, 24, 16) | {"bias": randn(3, 3, 70, 24), "mask": mask})
 
 
+@on(90)
+@pytest.mark.parametrize(("q_len", "kv_len"), [(37, 53), (100, 128)])
+def test_a_mask_and_a_bias_that_all_queries_share(target, q_len, kv_len):
+    mask = torch.rand(5, 2, 1, kv_len + 3)[..., 3:] < 0.7
+    bias = among_nans(5, 1, 1, kv_len).detach()
+    compare(target, qkv(5, 2, q_len, kv_len, 16) | {"mask": mask, "bias": bias, "dropout_p": 0.1})
+
+
 @on(86)
 def test_heads_too_wide_for_two_stages(target):
     compare(target, qkv(3, 3, 32, dim=256))
@@ -114,6 +122,9 @@ def meta(*shape, grad=True):
     return torch.empty(shape, dtype=F16, device="meta", requires_grad=grad)
 
 
+MASK = torch.empty(1, 1, 1, 77, dtype=torch.bool, device="meta")
+
+
 @pytest.mark.parametrize(
     ("sizes", "extra", "kernels"),
     [
@@ -127,14 +138,21 @@ def meta(*shape, grad=True):
         ((2, 197, 197, 64), {}, []),
         ((512, 197, 197, 128), {}, []),
         ((512, 300, 128, 64), {}, []),
-        ((512, 49, 49, 64), {"dropout_p": 0.1}, []),
+        ((512, 128, 128, 128), {}, ["short/backward"]),
+        ((512, 49, 49, 64), {"dropout_p": 0.1, "softcap": 30.0, "mask": MASK[..., :49]}, BOTH),
+        ((512, 144, 144, 64), {"dropout_p": 0.1}, BY_KEYS),
+        ((64, 77, 77, 128), {"mask": MASK}, BOTH),
+        ((512, 77, 77, 128), {"mask": MASK}, ["short/backward"]),
+        ((512, 77, 77, 64), {"kv_heads": 1}, BOTH),
+        ((512, 25, 77, 64), {"kv_heads": 1}, ["short/backward"]),
         ((512, 49, 49, 64), {"sinks": meta(4)}, ["short/forward"]),
         ((512, 49, 49, 64), {"bias": meta(512, 1, 49, 49)}, ["short/forward"]),
         ((512, 49, 49, 64), {"bias": meta(512, 1, 49, 49, grad=False)}, BOTH),
     ],
 )
 def test_takes_only_what_it_serves_faster(sizes, extra, kernels):
-    batch, *lengths, dim = sizes
-    q, k = (meta(batch, 4, length, dim) for length in lengths)
+    batch, q_len, kv_len, dim = sizes
+    extra = dict(extra)
+    q, k = meta(batch, 4, q_len, dim), meta(batch, extra.pop("kv_heads", 4), kv_len, dim)
     with attn_dispatch.configure(arch="sm_90"):
         assert serving({"q": q, "k": k, "v": k} | extra, "flash") == kernels

@@ -134,7 +134,7 @@ def _workloads(given: Workload | None) -> Iterator[Workload]:
                 for kv_len in (q_len,) if given.mask == "documents" else _KEY_LENGTHS:
                     sizes = {"q": (batch, heads, q_len, dim), "kv": (given.kv[0], kv_len), "train": train}
                     yield given.model_copy(update=sizes)
-        for batch, padded in itertools.product((1, _BATCHES[-1]), _PADDED_LENGTHS):
+        for batch, padded in itertools.product(_BATCHES, _PADDED_LENGTHS):
             for shortfall in _SHORTFALLS if given.bias else (0,):
                 length = padded - shortfall
                 sizes = {"q": (batch, heads, length, dim), "kv": (given.kv[0], length), "train": train}
