@@ -1,5 +1,6 @@
 """Edge cases that only a GPU has: grid limits, 64-bit offsets, memory, graphs, streams and determinism."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,6 +75,7 @@ def test_memory_is_linear_with_grouped_heads_and_a_mask(target):
     arguments = target.require(
         arguments | {"mask": torch.ones(1, 1, length, length, device="cuda", dtype=torch.bool).tril_()}
     )
+    gc.collect()  # Garbage that was freed during the call would hide what the call takes.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = target.attention(**arguments)

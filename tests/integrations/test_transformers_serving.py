@@ -18,13 +18,13 @@ from .models import (
 )
 
 ATTEND = transformers.AttentionInterface()["attn_dispatch"]
-continuous_batching = pytest.importorskip("transformers.generation.continuous_batching")
+batching = pytest.importorskip("attn_dispatch._integrations.transformers.batching")
 
 
 @pytest.fixture
 def given(monkeypatch):
     """Collects the names of the arguments that attention() gets."""
-    from attn_dispatch._integrations.transformers import batching, forward  # They need transformers.
+    from attn_dispatch._integrations.transformers import forward  # It needs transformers.
 
     names, attend = set(), forward.attend
 
@@ -70,7 +70,7 @@ def test_a_sink_for_each_head_under_either_name():
 
 
 @pytest.mark.skipif(
-    not hasattr(getattr(continuous_batching, "initialization", None), "ensure_block_table_is_available"),
+    not batching.CAN_BATCH,
     reason="this transformers leaves the paged cache to the attention function",
 )
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -11,17 +11,19 @@ from ..._contract.errors import UnsupportedError
 from ..._execution.append import append_kv
 from ..._execution.attend import attend
 
+_manager: Any = continuous_batching.ContinuousBatchingManager
+_setup: Any = getattr(continuous_batching, "initialization", None)
+# Earlier releases leave the cache to the attention function, and refuse our name themselves.
+CAN_BATCH = hasattr(_manager, "switch_to_cb_friendly_attn") and hasattr(
+    _setup, "ensure_block_table_is_available"
+)
+
 
 def admit(name: str) -> None:
     """transformers lists the implementations that may batch and read pages, and has no hook for others."""
-    manager: Any = continuous_batching.ContinuousBatchingManager
-    setup: Any = getattr(continuous_batching, "initialization", None)
-    # Earlier releases leave the cache to the attention function, and refuse our name themselves.
-    if not (
-        hasattr(manager, "switch_to_cb_friendly_attn") and hasattr(setup, "ensure_block_table_is_available")
-    ):
+    if not CAN_BATCH:
         return
-    switch, ensure = manager.switch_to_cb_friendly_attn, setup.ensure_block_table_is_available
+    switch, ensure = _manager.switch_to_cb_friendly_attn, _setup.ensure_block_table_is_available
 
     @functools.wraps(switch)
     def switch_unless_ours(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -31,13 +33,13 @@ def admit(name: str) -> None:
     @functools.wraps(ensure)
     def keep_block_table(config: Any, *args: Any, **kwargs: Any) -> None:
         if config._attn_implementation != name or not all(
-            setup.ATTN_TYPE_TO_ALLOCATOR[kind].supports_block_table
-            for kind in setup.group_layers_by_attn_type(config)
+            _setup.ATTN_TYPE_TO_ALLOCATOR[kind].supports_block_table
+            for kind in _setup.group_layers_by_attn_type(config)
         ):
             ensure(config, *args, **kwargs)
 
-    manager.switch_to_cb_friendly_attn = switch_unless_ours
-    setup.ensure_block_table_is_available = keep_block_table
+    _manager.switch_to_cb_friendly_attn = switch_unless_ours
+    _setup.ensure_block_table_is_available = keep_block_table
 
 
 def attend_to_requests(
