@@ -20,6 +20,7 @@ from .contract.test_cache_prefill import LAYOUTS, prefill
 from .contract.test_decoding import CASES, CHUNKS
 from .contract.test_edge_cases import out_of_range_indices
 from .kernels import wide_calls as wide
+from .kernels.test_biases_and_masks import padded
 from .kernels.test_eight_bit import OPTIONS_IN_8_BITS
 from .support.cases import OPTION_SETS, case
 from .support.mixes import COVER
@@ -53,6 +54,8 @@ def main():
             run(arguments | {"precision": "8bit"}, options.backend)
     for make in [*CASES.values(), *CHUNKS.values()][index::count]:
         run(make(), options.backend)
+    for length, dim in [(37, 32), (128, 128), (137, 64), (300, 256)][index::count]:
+        run(padded(length, dim), options.backend)
     for layout in LAYOUTS[index::count]:
         run(prefill(*layout), options.backend)
         with mock.patch.object(widened, "pays", return_value=True):

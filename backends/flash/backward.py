@@ -10,8 +10,8 @@ from ..jit.compiler import Defines, Variant
 from ..jit.driver import Kernel
 from ..kernels import abi, functions
 from ..kernels.gradients import BackwardLayout, BiasGradient
-from ..kernels.mask_map import map_masks
-from ..kernels.params import DTYPE_CODES, NO_SCORES, round_up, variant_defines
+from ..kernels.mask_map import hides_only_keys, map_masks
+from ..kernels.params import COMMON_KEYS, DTYPE_CODES, NO_SCORES, round_up, variant_defines
 from ..kernels.passes import Kernels, Results
 from .sizes import ELEMENT_BYTES, WIDEST_HEAD
 from .sm80.bias_gradient import bias_tile
@@ -52,10 +52,11 @@ class Backward:
             ("BLOCK_QUERIES", tile.queries),
             ("DEPTH_MULTIPLE", tile.depth_multiple),
         )
+        masking = (("MASK_LAYOUT", COMMON_KEYS),) if hides_only_keys(call, t) else self._mask_map.defines
         staging = ELEMENT_BYTES * tile.queries * min(round_up(call.head_dim, 16), WIDEST_HEAD)
         self.variants = self._mask_map.variants | {
             "prepare": self._layout.preparing(shared, call.head_dim, ordered),
-            "backward": tile.variant((*shared, *self._mask_map.defines, ("ORDERED_DQ", ordered))),
+            "backward": tile.variant((*shared, *masking, ("ORDERED_DQ", ordered))),
             "finish": Variant(
                 "sm80/backward_finish.cu", 2 * tile.queries, staging, (*shared, *NO_SCORES), starts_early=True
             ),

@@ -16,6 +16,8 @@ from .schedule import key_schedule, query_schedule
 _ROW_TERM_PLANES, _SINK_PLANE = 4, 3
 # Causal blocks differ in length, so it takes a few waves of them to keep a GPU evenly busy.
 _WANTED_WAVES = 3
+# They also drift apart over a group's heads, and then miss the L2 cache. Those with few keys can't hide that.
+_NARROW_KEYS, _NARROW_WAVES = 64, 6
 # Whole waves, whether 2, 3, 4 or 6 blocks of a bias's gradient fit on a multiprocessor.
 _BIAS_BLOCKS_PER_MULTIPROCESSOR = 12
 
@@ -47,7 +49,8 @@ class BackwardLayout:
     ) -> None:
         self._heads, self._tile_queries = call.heads, tile_queries
         self.by_query = query_schedule(call, t, tile_queries)
-        wanted = _WANTED_WAVES * call.device.multiprocessors * resident
+        narrow = persistent and tile_keys <= _NARROW_KEYS and "causal" in call.features
+        wanted = (_NARROW_WAVES if narrow else _WANTED_WAVES) * call.device.multiprocessors * resident
         self._parts = _group_parts(call, key_schedule(call, t, tile_keys, call.kv_heads).blocks, wanted)
         self.by_key = key_schedule(call, t, tile_keys, call.kv_heads * self._parts, persistent=persistent)
         row_terms = (self.by_query.blocks, _ROW_TERM_PLANES, tile_queries)
@@ -74,7 +77,6 @@ class BackwardLayout:
             4 * self._tile_queries,
             0,
             (*defines, *NO_SCORES, ("DQ_SUM_COLUMNS", zeroed_depth), ("ORDERED_DQ", ordered)),
-            starts_early=True,
         )
 
     def allocate(self, results: Results, d_q_sums: Tensor | None, turns: Tensor | None = None) -> Buffers:

@@ -66,6 +66,13 @@ def differs_by(name: str, call: Call, t: Tensors) -> bool:
     return name in arguments_read(call.mask_mod) or any(broadcast_strides(x)[axis] for x in tensors)
 
 
+def hides_only_keys(call: Call, t: Tensors) -> bool:
+    """Tell whether the call's one mask is a row of adjacent keys that all queries share, as padding is."""
+    if t.mask is None or call.mask_mod is not None or t.block_mask is not None:
+        return False
+    return broadcast_strides(t.mask)[2:] == [0, 1]
+
+
 class _MapOfScores(MaskMap):
     """For any mix of masks. Rows and heads that are alike share a plane."""
 

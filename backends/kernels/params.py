@@ -24,7 +24,7 @@ DTYPE_CODES = {
 MAX_LENGTH = 2**29 - 1
 MAX_BLOCKS = 2**31 - 1
 
-_NO_KEYS, _STRIDED_KEYS, _ADJACENT_KEYS, _PAIRED_KEYS, PACKED_KEYS = range(5)
+_NO_KEYS, _STRIDED_KEYS, _ADJACENT_KEYS, _PAIRED_KEYS, PACKED_KEYS, COMMON_KEYS = range(6)
 _NO_BLOCKS, WHOLE_TILES, _ANY_BLOCKS = range(3)
 # For a kernel that computes no scores, so that calls with any of these options share it.
 NO_SCORES: Defines = (

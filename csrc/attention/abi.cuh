@@ -93,8 +93,9 @@ struct TileMap {
 struct Schedule {
   int tiles;  // In each stream.
   int streams;
-  int section;  // Streams whose data fit in the L2 cache together.
-  int heads;    // Streams in a batch row.
+  int section;       // Streams whose data fit in the L2 cache together.
+  int last_section;  // Its number. It has all the streams that are left.
+  int heads;         // Streams in a batch row.
 };
 
 // How split-KV shares out the keys, and where the partial results go.

@@ -1,6 +1,7 @@
 // Before the backward pass: computes delta = sum(O * dO) and the other RowTerms, and zeros DQ_SUM_COLUMNS
 // sums of dQ for each query, and any counters of turns. A block takes a tile of queries, eight lanes to a
-// row. Warps never sync.
+// row. Warps never sync. It does not start early, or its blocks would crowd onto the few multiprocessors that
+// a persistent kernel leaves first.
 #include "arch/lanes.cuh"
 #include "attention/backward.cuh"
 #include "attention/score_mod.cuh"
@@ -28,7 +29,6 @@ DEVICE float row_product(const Element* a, const Element* b, bool valid) {
 extern "C" __global__ void __launch_bounds__(kThreads) attention_prepare(const BackwardArguments args) {
   const Params& p = args.params;
   const Gradients& g = args.gradients;
-  pdl_wait();
   const Work<Along::kQueries, kBlockQueries> work(p, args.schedule, blockIdx.x);
   const Sequence& sequence = work.sequence;
   const i64 tile = work.stream * g.query_tiles + work.slot;

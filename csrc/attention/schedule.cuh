@@ -25,10 +25,11 @@ struct Work {
   // With a shift, tiles are 2^shift times shorter than kSize, which span() does not know.
   DEVICE Work(const Params& p, const Schedule& schedule, u32 block, int shift = 0) {
     const u32 section_blocks = schedule.section * schedule.tiles;
-    const u32 first_stream = block / section_blocks * schedule.section;
-    const u32 width = lesser<u32>(schedule.section, schedule.streams - first_stream);
-    const u32 rank = block % section_blocks / width;
-    stream = first_stream + block % section_blocks % width;
+    const u32 section = lesser<u32>(block / section_blocks, schedule.last_section);
+    const u32 first_stream = section * schedule.section, place = block - section * section_blocks;
+    const u32 width = section == schedule.last_section ? schedule.streams - first_stream : schedule.section;
+    const u32 rank = place / width;
+    stream = first_stream + place % width;
     head = u32(stream) % schedule.heads;
     // Causal work grows with the query, and shrinks with the key.
     slot = kAxis == Along::kQueries ? schedule.tiles - 1 - rank : rank;

@@ -98,6 +98,10 @@ class ScoreMod {
     return visible;
   }
 
+  DEVICE u32 load_common_mask(ScoreIndex at, bool wanted) const {
+    return load_or_zero<1>(mask_ + at.own_key(), wanted && at.own_key() < problem.k_rows);
+  }
+
   // All of it for one score, which is -inf if a mask hides it or its key lies outside `seen`.
   DEVICE float operator()(float dot, ScoreIndex at, Span seen) const {
     const float value = modify(score(dot, load_bias(at), at).score, at);

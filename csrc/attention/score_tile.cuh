@@ -75,6 +75,15 @@ class ScoreTile {
     for (int r = 0; r < Scores::kLaneRows; ++r) mask_[r] = kHasMaskBits ? bits.word[r] : 0;
   }
 
+  // A kernel with kCommonKeys must call this before apply(). A transposed tile needs one byte for each row.
+  DEVICE void prefetch_mask(bool mixed) {
+    if constexpr (kMaskLayout == kCommonKeys) {
+      static_assert(kMaskLayout != kCommonKeys || kTransposed);
+#pragma unroll
+      for (int r = 0; r < Scores::kLaneRows; ++r) mask_[r] = mod.load_common_mask(index(r, 0), mixed);
+    }
+  }
+
   // Turns q.k into scores, and hidden ones into -inf. `mixed` says that the mask must be read. A caller that
   // knows the tile to lie inside every row's window can say so with `at_edge`.
   DEVICE void apply(Scores& scores, bool mixed, bool at_edge = true) const {
@@ -159,10 +168,15 @@ class ScoreTile {
   DEVICE void hide(Scores& scores, bool mixed, bool at_edge) const {
     if (kHasMask && mixed) {
       Scores::each([&](int r, int c) {
-        if (!(kHasMaskBits ? mask_[r] & 1u << c % 32 : mod.mask(index(r, c)))) scores.at(r, c) = -infinity();
+        if (!is_shown(r, c)) scores.at(r, c) = -infinity();
       });
     }
     if (at_edge && is_at_edge()) hide_outside_window(scores);
+  }
+
+  DEVICE bool is_shown(int r, int c) const {
+    if constexpr (kMaskLayout == kCommonKeys) return mask_[r];
+    return kHasMaskBits ? mask_[r] & 1u << c % 32 : mod.mask(index(r, c));
   }
 
   DEVICE u32 load_bias_pair(int r, int c) const {

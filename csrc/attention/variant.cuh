@@ -16,8 +16,9 @@ constexpr int kHeadDim = HEAD_DIM;
 constexpr int kValueDim = VALUE_DIM;
 
 // How the keys of a mask or a bias lie in memory. Pairs are 16-bit, adjacent, and aligned in every row.
-// Packed keys are a mask's MaskBits, which the kernel reads in its place.
-enum KeyLayout { kNoKeys, kStridedKeys, kAdjacentKeys, kPairedKeys, kPackedKeys };
+// Packed keys are a mask's MaskBits, which the kernel reads in its place. Common keys are adjacent ones of a
+// mask that is the same for every query, as padding is.
+enum KeyLayout { kNoKeys, kStridedKeys, kAdjacentKeys, kPairedKeys, kPackedKeys, kCommonKeys };
 constexpr int kMaskLayout = MASK_LAYOUT;
 constexpr int kBiasLayout = BIAS_LAYOUT;
 

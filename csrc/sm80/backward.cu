@@ -151,6 +151,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
     const RowTerms& terms = shared_at<RowTerms>(shared.terms + stage * sizeof(RowTerms));
     ScoreGradient<Scores, true> gradient{
         {mod, step.tile * kBlockQueries + warp_query, work.first + score_key}, terms, warp_query};
+    gradient.tile.prefetch_mask(walk.is_mixed(step));
     Scores scores =
         dot_products<kDepth>(is_scorer, left(shared.k, score_key), right_transposed(q, warp_query));
     gradient.recompute(scores, walk.is_mixed(step));

@@ -17,7 +17,7 @@ constexpr int kGroupQueries = kBlockQueries / kSharers;
 constexpr bool kSplitsSumRows = kBlockQueries == kConsumers * kWarpgroupRows;
 constexpr int kSumColumns = kSplitsSumRows ? kDepth : kDepth / kConsumers;
 // Where options don't need the registers.
-constexpr bool kReadsTermsAhead = !kHasScoreMod && !kHasSoftcap && !kHasMask;
+constexpr bool kReadsTermsAhead = !kHasScoreMod && !kHasSoftcap && (!kHasMask || kMaskLayout == kCommonKeys);
 
 class Consumer {
  public:
@@ -113,6 +113,7 @@ class Consumer {
     const RowTerms& terms = shared_at<RowTerms>(shared_.row_terms());
     ScoreGradient<Scores, true> gradient{{mod, note.first + first, first_key}, terms, first};
     gradient.tile.hoist_loads();
+    gradient.tile.prefetch_mask(note.is(TileNote::kMixed));
     // Reads of shared memory would queue behind the products.
     const TermsAhead<Scores, kGroupQueries <= kWarpgroupRows> ahead(terms, first);
 

@@ -102,7 +102,8 @@ class Producer {
       const Walk::KeyWork work(p_, schedule, scheduler.current());
       if (work.rows() > 0) send_item(work);
     }
-    pdl_launch_dependents();
+    // No pdl_launch_dependents(): the next kernel's small blocks would crowd onto the few multiprocessors
+    // that are idle first.
     shared_.key_ring.wait_empty();
     if (is_elected()) {
       shared_.item(slot_).state = Item::kEnd;

@@ -69,6 +69,20 @@ def test_mask_layouts(target, layout):
     target.check(qkv(1, 1, QUERIES, KEYS, DIM) | {"mask": MASKS[layout]()})
 
 
+def padded(length, dim):
+    """Each row and head has its own keys: some, none, all, and some that follow an empty tile."""
+    mask = torch.rand(2, 2, 1, length) < 0.7
+    mask[0, 1], mask[1, 0], mask[1, 1, :, :128] = False, True, False
+    return qkv(2, 2, length, dim=dim, kv_heads=1) | {"mask": mask}
+
+
+@on_targets([t for t in TARGETS if "flash" in t.backend and not t.short])
+@pytest.mark.parametrize("dim", [DIM, 136])
+def test_a_mask_of_keys_alone(target, dim):
+    with attn_dispatch.configure(deterministic=False):
+        target.check(padded(QUERIES, dim))
+
+
 @targets("flash")
 def test_a_mask_too_long_to_pack(target, monkeypatch):
     monkeypatch.setattr(mask_map, "_LONGEST_PACKED", 128)

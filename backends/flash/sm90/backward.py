@@ -9,7 +9,7 @@ from ...jit.compiler import Defines, Variant
 from ...jit.driver import Kernel
 from ...jit.tensor_map import map_encoder
 from ...kernels import abi
-from ...kernels.mask_map import MASKS
+from ...kernels.mask_map import MASKS, hides_only_keys
 from ...kernels.params import address
 from ..sizes import ROW_TERM_BYTES
 from .bias_stage import bias_encoder, can_stage
@@ -33,14 +33,11 @@ class HopperBackwardTile(NamedTuple):
         return _GROUPS * GROUP_ROWS // self.sharers
 
 
-def hopper_backward_tile(call: Call) -> HopperBackwardTile:
+def hopper_backward_tile(call: Call, t: Tensors) -> HopperBackwardTile:
     widest = max(call.head_dim, call.value_dim)
     if widest <= 64:
-        return (
-            HopperBackwardTile(64, stages=3)
-            if call.features & _REGISTER_HUNGRY
-            else HopperBackwardTile(128, defers=False)
-        )
+        hungry = call.features & (_REGISTER_HUNGRY - MASKS if hides_only_keys(call, t) else _REGISTER_HUNGRY)
+        return HopperBackwardTile(64, stages=3) if hungry else HopperBackwardTile(128, defers=False)
     return (
         HopperBackwardTile(64, key_stages=1)
         if widest <= 128
@@ -53,7 +50,7 @@ class Sm90KeyPass:
 
     def __init__(self, call: Call, t: Tensors) -> None:
         self._call = call
-        self._tile = tile = hopper_backward_tile(call)
+        self._tile = tile = hopper_backward_tile(call, t)
         self.queries, self.keys = tile.queries, tile.keys
         self._q_map = map_encoder(t.q, tile.queries)
         self._k_map, self._v_map = map_encoder(t.k, tile.keys), map_encoder(t.v, tile.keys)
