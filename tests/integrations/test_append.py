@@ -13,17 +13,12 @@ from attn_dispatch._contract.append import Append, Step
 from attn_dispatch._execution.append import find_plan, run_plan
 from attn_dispatch.compat import _kvcache, flash_attn_with_kvcache
 
-from ..support.targets import Target, emulated, moved
+from ..support.targets import Target, emulated, moved, on_targets
 
 FLOAT8 = torch.float8_e4m3fn
 IN_TORCH = Target("torch", "math", "cpu")
 KERNELS = [emulated("fp32", 61), Target("kernel-cuda", "flash", "cuda")]
 EVERYWHERE = [IN_TORCH, Target("torch-cuda", "math", "cuda"), *KERNELS]
-
-
-def on(targets):
-    marked = [pytest.param(target, marks=target.marks, id=target.name) for target in targets]
-    return pytest.mark.parametrize("target", marked, indirect=True)
 
 
 def drawn(rng, dtype, stored):
@@ -74,7 +69,7 @@ def appended(a):
     return after
 
 
-@on(EVERYWHERE)
+@on_targets(EVERYWHERE)
 @pytest.mark.parametrize(
     ("dtype", "stored"),
     [
@@ -104,7 +99,7 @@ def test_matches_a_loop(target, dtype, stored):
             assert_close(local[name].cpu().float(), x.float(), rtol=rtol, atol=atol)
 
 
-@on(KERNELS)
+@on_targets(KERNELS)
 def test_float8_rounds_as_torch_does(target):
     """Every float16 includes each tie, subnormal, overflow and NaN."""
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).view(1, 1, 64, 1024)
@@ -117,7 +112,7 @@ def test_float8_rounds_as_torch_does(target):
     )
 
 
-@on(KERNELS)
+@on_targets(KERNELS)
 def test_the_fused_step_matches_torchs_operations(target):
     rng = random.Random(1)
     for _ in range(60):

@@ -5,7 +5,7 @@ import pytest
 from attn_dispatch.backends.kernels import schedule
 
 from ..support.cases import qkv
-from ..support.targets import Target, emulated, on_targets
+from ..support.targets import TARGETS, on_targets
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_only_the_last_section_is_widened(streams, fitting, least_last, expected
     assert schedule.cut_sections(streams, fitting, least_last) == expected
 
 
-@on_targets([emulated("flash", 90), Target("flash-cuda", "flash", "cuda")])
+@on_targets(t for t in TARGETS if t.name in ("emulated-flash-90", "flash-cuda"))
 @pytest.mark.parametrize("least_last", [1, 3])
 def test_sections_of_unequal_width_cover_every_tile(target, least_last, monkeypatch):
     cut = schedule.cut_sections

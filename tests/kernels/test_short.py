@@ -9,7 +9,7 @@ import attn_dispatch
 from attn_dispatch.backends.flash.short import blocks
 
 from ..support.cases import F16, F32, qkv, randn
-from ..support.targets import Target, emulated, moved
+from ..support.targets import Target, emulated, moved, on_targets
 
 BOTH = ["short/forward", "short/backward"]
 BY_KEYS = ["short/backward_by_keys"]
@@ -20,9 +20,7 @@ ON_GPU = [
 
 
 def on(arch):
-    targets = [emulated("flash", arch, short=True), *ON_GPU]
-    params = [pytest.param(t, id=t.name, marks=t.marks) for t in targets]
-    return pytest.mark.parametrize("target", params, indirect=True)
+    return on_targets([emulated("flash", arch, short=True), *ON_GPU])
 
 
 @pytest.fixture(autouse=True)
