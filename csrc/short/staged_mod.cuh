@@ -20,12 +20,14 @@ class StagedRows {
   DEVICE StagedRows(u32 base, int first_query) : base_(base), first_query_(first_query) {}
 
   // The warp must be done with the rows that were there.
-  DEVICE void load(const void* data, const ScoreStrides& strides, const Item& item) {
+  DEVICE void load(const void* data, const ScoreStrides& strides, const Problem& s, const Item& item) {
     if constexpr (kStaged) {
       const T* plane =
           static_cast<const T*>(data) + item.sequence.batch * strides.batch + item.head * strides.head;
       if (plane == plane_) return;
       plane_ = plane;
+      const T* end = static_cast<const T*>(data) + (s.batch - 1) * strides.batch +
+                     (s.heads - 1) * strides.head + (s.q_rows - 1) * strides.query + s.k_rows;
       __syncwarp();
 #pragma unroll
       for (int r = 0; r < Scores::kLaneRows; ++r) {
@@ -35,7 +37,7 @@ class StagedRows {
         const int place = exists && strides.query == 0 ? first_query_ : query;
         const T* row = plane + query * strides.query;
         const u32 destination = base_ + place * kPitch;
-        if (place == query) copy_row(destination, row, exists ? item.sequence.k_len * sizeof(T) : 0);
+        if (place == query) copy_row(destination, row, exists ? item.sequence.k_len * sizeof(T) : 0, end);
         lane_start_[r] = destination + lead_of(row) + lane_column() * sizeof(T);
       }
     }
@@ -51,18 +53,31 @@ class StagedRows {
  private:
   static DEVICE int lead_of(const T* row) { return reinterpret_cast<u64>(row) % kChunkBytes; }
 
-  // A quad of lanes copies a row, with zeros after it.
-  static DEVICE void copy_row(u32 destination, const T* row, int bytes) {
+  // A quad of lanes copies a row, with zeros after it. `end` is the whole tensor's.
+  static DEVICE void copy_row(u32 destination, const T* row, int bytes, const T* end) {
     constexpr int kQuadBytes = 4 * kChunkBytes;
-    const int lead = lead_of(row), own = lane_index() % 4 * kChunkBytes;
-    const u8* source = reinterpret_cast<const u8*>(row) - lead + own;
-    const int left = bytes ? lead + bytes - own : 0;
+    const u8* source = reinterpret_cast<const u8*>(row) - lead_of(row);
+    const int size = bytes ? lead_of(row) + bytes : 0, own = lane_index() % 4 * kChunkBytes;
+    // memcheck counts a partial copy as a whole chunk, so the one in which the tensor ends comes by bytes.
+    const bool overhangs = bytes && source + round_up(size, kChunkBytes) > reinterpret_cast<const u8*>(end);
+    const int by_bytes = overhangs ? size - size % kChunkBytes : -1;
 #pragma unroll
     for (int step = 0; step < kPitch; step += kQuadBytes) {
-      if (step + kQuadBytes <= kPitch || own + step < kPitch) {
-        Copy::part(destination + own + step, source + step, clamp(left - step, 0, kChunkBytes));
-      }
+      const int at = own + step;
+      if ((step + kQuadBytes <= kPitch || at < kPitch) && at != by_bytes)
+        Copy::part(destination + at, source + at, clamp(size - at, 0, kChunkBytes));
     }
+    if (overhangs) copy_bytes(destination + by_bytes, source + by_bytes, size - by_bytes);
+  }
+
+  // The quad fills one chunk, a word to each lane.
+  static DEVICE void copy_bytes(u32 destination, const u8* source, int bytes) {
+    const int first = lane_index() % 4 * sizeof(u32);
+    u32 word = 0;
+#pragma unroll
+    for (int i = 0; i < sizeof(u32); ++i)
+      word |= load_or_zero<1>(source + first + i, first + i < bytes) << 8 * i;
+    shared_at<u32>(destination + first) = word;
   }
 
   const u32 base_;
@@ -83,8 +98,8 @@ struct StagedPlanes {
       : bias(base, first_query), mask(base + Bias::kBytes, first_query) {}
 
   DEVICE void load(const Params& p, const Item& item) {
-    bias.load(p.in.bias, p.problem.bias, item);
-    mask.load(p.in.mask, p.problem.mask, item);
+    bias.load(p.in.bias, p.problem.bias, p.problem, item);
+    mask.load(p.in.mask, p.problem.mask, p.problem, item);
   }
 };
 
