@@ -45,11 +45,13 @@ def query_schedule(
 def key_schedule(call: Call, t: Tensors, tile: int, heads: int, *, persistent: bool = False) -> Schedule:
     """Schedule blocks that own keys and walk over q, d_out and the sums of dQ. dK has `heads` heads."""
     walked = call.q_len * ((call.head_dim + call.value_dim) * t.q.element_size() + call.head_dim * 4)
-    room, waves = _PERSISTENT_EVEN_BYTES if persistent else _KEY_SECTION_BYTES, 0.0
-    if persistent and _has_diagonal(call, t):
-        room = _PERSISTENT_DIAGONAL_BYTES
-        waves = _LAST_WAVES if heads == call.heads else _LAST_WAVES_OF_GROUPS
-    return _schedule(call, t.k, tile, heads, max(room // walked, 1), waves)
+    diagonal, takes_turns = persistent and _has_diagonal(call, t), "deterministic" in call.features
+    room = _KEY_SECTION_BYTES
+    # Blocks that take turns wait for the others of their stream, so few of those should run at once.
+    if persistent and not takes_turns:
+        room = _PERSISTENT_DIAGONAL_BYTES if diagonal else _PERSISTENT_EVEN_BYTES
+    waves = 0 if not diagonal else _LAST_WAVES if heads == call.heads else _LAST_WAVES_OF_GROUPS
+    return _schedule(call, t.k, tile, heads, max(room // walked, 1), waves, widens_all=takes_turns)
 
 
 def cut_sections(streams: int, fitting: int, least_last: int) -> tuple[int, int]:
@@ -63,12 +65,22 @@ def _has_diagonal(call: Call, t: Tensors) -> bool:
     return "causal" in call.features or not (MASKS.isdisjoint(call.features) or hides_only_keys(call, t))
 
 
-def _schedule(call: Call, tensor: Tensor, tile: int, heads: int, fitting: int, last_waves: float) -> Schedule:
-    """The data of `fitting` streams fit in a section."""
+def _schedule(
+    call: Call,
+    tensor: Tensor,
+    tile: int,
+    heads: int,
+    fitting: int,
+    last_waves: float,
+    widens_all: bool = False,
+) -> Schedule:
+    """The data of `fitting` streams fit in a section. With `widens_all`, each gets `last_waves`."""
     rows, _, length, _ = tensor.shape
     tiles = length // tile + call.batch + 2 if "packed" in call.features else ceil_div(length, tile)
     streams = rows * heads
     least_last = math.ceil(last_waves * call.device.multiprocessors / tiles) if tiles > 1 else 0
-    section, last = cut_sections(streams, fitting, max(least_last, 1))
+    section, last = cut_sections(
+        streams, max(fitting, least_last) if widens_all else fitting, max(least_last, 1)
+    )
     packed = abi.Schedule(tiles=tiles, streams=streams, section=section, last_section=last, heads=heads)
     return Schedule(tiles, tiles * streams, packed)
