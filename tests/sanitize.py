@@ -60,6 +60,10 @@ def main():
         run(prefill(*layout), options.backend)
         with mock.patch.object(widened, "pays", return_value=True):
             run(prefill(*layout) | {"scale": 0.1}, options.backend)
+    for arguments in [*(make() for make in wide.IN_STRIPS.values()), *wide.wild_training_calls()][
+        index::count
+    ]:
+        run(arguments, options.backend)
     prefix.LEAST_SPARED_KEYS = 0
     made = [make() for cases in (wide.LATENT, wide.PREFIXED, wide.TRAINING) for make in cases.values()]
     for arguments in [*made, *wide.wild_calls()][index::count]:

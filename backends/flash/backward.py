@@ -1,4 +1,4 @@
-"""The backward pass: the kernels around the main one, and their scratch space."""
+"""The backward pass: the kernels around the main ones, and their scratch space."""
 
 from typing import Protocol
 
@@ -7,28 +7,28 @@ from torch import Tensor
 
 from .._core import Blank, Call, Gradients, Tensors
 from ..jit.compiler import Defines, Variant
-from ..jit.driver import Kernel
 from ..kernels import abi, functions
 from ..kernels.gradients import BackwardLayout, BiasGradient
-from ..kernels.mask_map import hides_only_keys, map_masks
+from ..kernels.mask_map import map_masks
 from ..kernels.params import COMMON_KEYS, DTYPE_CODES, NO_SCORES, round_up, variant_defines
 from ..kernels.passes import Kernels, Results
+from ..kernels.schedule import Schedule
 from .sizes import ELEMENT_BYTES, WIDEST_HEAD
 from .sm80.bias_gradient import bias_tile
 
 
 class KeyPass(Protocol):
-    """The main kernel, whose blocks own keys and walk over queries."""
+    """The main kernels, which write dK and dV, and add to the sums of dQ."""
 
     queries: int
     keys: int
-    resident: int
-    persistent: bool
     depth_multiple: int
+    schedule: Schedule
+    takes_turns: bool  # At adding to dQ; see csrc/attention/turns.cuh.
 
-    def variant(self, shared: Defines) -> Variant: ...
+    def variants(self, shared: Defines) -> dict[str, Variant]: ...
 
-    def launch(self, kernel: Kernel, items: int, t: Tensors, d_out: Tensor, arguments: bytes) -> None: ...
+    def launch(self, loaded: Kernels, t: Tensors, d_out: Tensor, arguments: bytes) -> None: ...
 
 
 class Backward:
@@ -36,15 +36,13 @@ class Backward:
 
     def __init__(self, call: Call, t: Tensors, tile: KeyPass) -> None:
         self._tile = tile
-        self._layout = BackwardLayout(
-            call, t, tile.queries, tile.keys, tile.resident, call.head_dim, persistent=tile.persistent
-        )
+        self._layout = BackwardLayout(call, t, tile.queries, tile.schedule, call.head_dim)
         query_tiles, device = self._layout.by_query.blocks, call.torch_device
         self._d_q_sums = Blank.contiguous((query_tiles, tile.queries * call.head_dim), torch.float32, device)
-        # For csrc/attention/turns.cuh: the counter of tickets, and a semaphore for each tile.
-        ordered = "deterministic" in call.features
+        # The counter of tickets, and a semaphore for each tile.
+        ordered = tile.takes_turns
         self._turns = Blank.contiguous((1 + query_tiles,), torch.int32, device) if ordered else None
-        self._mask_map = map_masks(call, t, tile.queries, tile.keys)
+        self._mask_map = map_masks(call, t, tile.queries, tile.keys, reads=COMMON_KEYS)
 
         shared = (
             *variant_defines(call, t),
@@ -52,11 +50,10 @@ class Backward:
             ("BLOCK_QUERIES", tile.queries),
             ("DEPTH_MULTIPLE", tile.depth_multiple),
         )
-        masking = (("MASK_LAYOUT", COMMON_KEYS),) if hides_only_keys(call, t) else self._mask_map.defines
         staging = ELEMENT_BYTES * tile.queries * min(round_up(call.head_dim, 16), WIDEST_HEAD)
         self.variants = self._mask_map.variants | {
             "prepare": self._layout.preparing(shared, call.head_dim, ordered),
-            "backward": tile.variant((*shared, *masking, ("ORDERED_DQ", ordered))),
+            **tile.variants((*shared, *self._mask_map.defines, ("ORDERED_DQ", ordered))),
             "finish": Variant(
                 "sm80/backward_finish.cu", 2 * tile.queries, staging, (*shared, *NO_SCORES), starts_early=True
             ),
@@ -78,7 +75,7 @@ class Backward:
         loaded["prepare"].launch(by_query.blocks, unmasked)
         _kinds, tile_map = self._mask_map.run(loaded, tensors, params)
         owning_keys = abi.BackwardArguments(params, buffers.packed, tile_map, by_key.packed)
-        self._tile.launch(loaded["backward"], by_key.blocks, tensors, results.d_out, owning_keys)
+        self._tile.launch(loaded, tensors, results.d_out, owning_keys)
         loaded["finish"].launch(by_query.blocks, unmasked)
         del d_q_sums
 

@@ -8,7 +8,7 @@ from ..kernels.families import Family
 from ..kernels.merge import RAGGED
 from ..kernels.passes import BackwardPass, ForwardPass
 from ..kernels.split import MAX_QUERIES
-from . import decode
+from . import decode, strips
 from .backward import Backward
 from .short import backward as short_backward
 from .short import scope as short_scope
@@ -83,5 +83,6 @@ BACKWARD: list[Family[BackwardPass]] = [
     Family("short/backward", short_backward.by_queries, short_scope.against_backward),
     Family("short/backward_by_keys", short_backward.by_keys, short_scope.against_by_keys),
     Family("sm90/backward", lambda call, t: Backward(call, t, Sm90KeyPass(call, t)), _against_sm90_backward),
-    Family("sm80/backward", lambda call, t: Backward(call, t, Sm80KeyPass(call))),
+    Family("strips/products", lambda call, t: Backward(call, t, strips.Strips(call, t)), strips.objection),
+    Family("sm80/backward", lambda call, t: Backward(call, t, Sm80KeyPass(call, t))),
 ]

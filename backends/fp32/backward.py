@@ -6,6 +6,7 @@ from ..kernels.gradients import BackwardLayout, BiasGradient
 from ..kernels.mask_map import map_masks
 from ..kernels.params import DTYPE_CODES, round_up, variant_defines
 from ..kernels.passes import Kernels, Results
+from ..kernels.schedule import spread_keys
 from .tiles import COLUMN_MULTIPLE, Tile, backward_tile, query_panel
 
 
@@ -16,7 +17,8 @@ class Backward:
         tile = backward_tile(call)
         self._deterministic = "deterministic" in call.features
         self._depth = round_up(call.head_dim, COLUMN_MULTIPLE)
-        self._layout = BackwardLayout(call, t, tile.walked, tile.owned, tile.resident, self._depth)
+        by_key = spread_keys(call, t, tile.owned, tile.resident)
+        self._layout = BackwardLayout(call, t, tile.walked, by_key, self._depth)
         self._mask_map = map_masks(call, t, tile.walked, tile.owned)
 
         shared = (

@@ -11,13 +11,9 @@ from ..jit.compiler import Defines, Variant
 from . import abi
 from .params import NO_SCORES, address, ceil_div, row_strides
 from .passes import Kernels, Results
-from .schedule import key_schedule, query_schedule
+from .schedule import Schedule, query_schedule
 
 _ROW_TERM_PLANES, _SINK_PLANE = 4, 3
-# Causal blocks differ in length, so it takes a few waves of them to keep a GPU evenly busy.
-_WANTED_WAVES = 3
-# They also drift apart over a group's heads, and then miss the L2 cache. Those with few keys can't hide that.
-_NARROW_KEYS, _NARROW_WAVES = 64, 6
 # Whole waves, whether 2, 3, 4 or 6 blocks of a bias's gradient fit on a multiprocessor.
 _BIAS_BLOCKS_PER_MULTIPROCESSOR = 12
 
@@ -34,25 +30,12 @@ class Buffers(NamedTuple):
 
 
 class BackwardLayout:
-    """The blocks of a backward pass, and the tensors that they share. `resident` fit on a multiprocessor."""
+    """The blocks of a backward pass, and the tensors that they share."""
 
-    def __init__(
-        self,
-        call: Call,
-        t: Tensors,
-        tile_queries: int,
-        tile_keys: int,
-        resident: int,
-        d_q_width: int,
-        *,
-        persistent: bool = False,
-    ) -> None:
+    def __init__(self, call: Call, t: Tensors, tile_queries: int, by_key: Schedule, d_q_width: int) -> None:
         self._heads, self._tile_queries = call.heads, tile_queries
-        self.by_query = query_schedule(call, t, tile_queries)
-        narrow = persistent and tile_keys <= _NARROW_KEYS and "causal" in call.features
-        wanted = (_NARROW_WAVES if narrow else _WANTED_WAVES) * call.device.multiprocessors * resident
-        self._parts = _group_parts(call, key_schedule(call, t, tile_keys, call.kv_heads).blocks, wanted)
-        self.by_key = key_schedule(call, t, tile_keys, call.kv_heads * self._parts, persistent=persistent)
+        self.by_query, self.by_key = query_schedule(call, t, tile_queries), by_key
+        self._parts = by_key.heads // call.kv_heads
         row_terms = (self.by_query.blocks, _ROW_TERM_PLANES, tile_queries)
         self._row_terms = Blank.contiguous(row_terms, torch.float32, call.torch_device)
         self._d_q, self._d_k, self._d_v = (
@@ -122,14 +105,6 @@ class BackwardLayout:
         if self._parts == 1:
             return Blank.dense(like)
         return Blank.contiguous((batch, heads * self._parts, length, width), like.dtype, like.device)
-
-
-def _group_parts(call: Call, blocks: int, wanted: int) -> int:
-    """Return into how few parts each group of query heads must be split to give `wanted` blocks."""
-    group = call.heads // call.kv_heads
-    return next(
-        (parts for parts in range(1, group) if group % parts == 0 and blocks * parts >= wanted), group
-    )
 
 
 class BiasGradient:

@@ -11,6 +11,7 @@ from . import abi
 from .functions import arguments_read
 from .merge import RAGGED
 from .params import (
+    COMMON_KEYS,
     NO_SCORES,
     PACKED_KEYS,
     WHOLE_TILES,
@@ -52,11 +53,11 @@ class MaskMap:
         return None, b""
 
 
-def map_masks(call: Call, t: Tensors, tile_queries: int, tile_keys: int, packs: bool = False) -> MaskMap:
-    """With `packs`, the map may also hold csrc/attention/mask_bits.cuh's bits."""
+def map_masks(call: Call, t: Tensors, tile_queries: int, tile_keys: int, reads: int | None = None) -> MaskMap:
+    """`reads` is PACKED_KEYS or COMMON_KEYS, for a kernel that takes that layout if the mask allows."""
     if call.mask_mod is not None or t.block_mask is not None:
         return _MapOfScores(call, t, tile_queries, tile_keys)
-    return MaskMap() if t.mask is None else _MapOfTensor(t.mask, tile_queries, tile_keys, packs)
+    return MaskMap() if t.mask is None else _MapOfTensor(t.mask, tile_queries, tile_keys, reads)
 
 
 def differs_by(name: str, call: Call, t: Tensors) -> bool:
@@ -70,7 +71,11 @@ def hides_only_keys(call: Call, t: Tensors) -> bool:
     """Tell whether the call's one mask is a row of adjacent keys that all queries share, as padding is."""
     if t.mask is None or call.mask_mod is not None or t.block_mask is not None:
         return False
-    return broadcast_strides(t.mask)[2:] == [0, 1]
+    return _has_common_keys(t.mask)
+
+
+def _has_common_keys(mask: Tensor) -> bool:
+    return broadcast_strides(mask)[2:] == [0, 1]
 
 
 class _MapOfScores(MaskMap):
@@ -116,7 +121,7 @@ class _MapOfScores(MaskMap):
 class _MapOfTensor(MaskMap):
     """For boolean masks that are laid out like this one."""
 
-    def __init__(self, mask: Tensor, tile_queries: int, tile_keys: int, packs: bool) -> None:
+    def __init__(self, mask: Tensor, tile_queries: int, tile_keys: int, reads: int | None) -> None:
         super().__init__()
         self.variants["classify"] = CLASSIFY
         mask = unexpanded(mask)
@@ -126,7 +131,9 @@ class _MapOfTensor(MaskMap):
         self._strides = score_strides(self._kinds.meta())
         lane_bytes = 1 if tile_keys <= 32 else 2 if tile_keys <= 64 else 4
         self._bits = None
-        if packs and min(queries, keys) <= _LONGEST_PACKED:
+        if reads == COMMON_KEYS and _has_common_keys(mask):
+            self.defines = (("MASK_LAYOUT", COMMON_KEYS),)
+        if reads == PACKED_KEYS and min(queries, keys) <= _LONGEST_PACKED:
             assert max(tile_queries, tile_keys) <= _LARGEST_PACKED_TILE
             self._bits = Blank.contiguous(
                 (self._blocks, tile_queries, 4, lane_bytes), torch.uint8, mask.device

@@ -263,6 +263,14 @@ struct Sm90BackwardArguments {
   u32* counter;
 };
 
+// strips/scores.cu and strips/products.cu
+struct StripArguments {
+  BackwardArguments backward;
+  void* weights;                                 // Scratch: P and dS.
+  int first_stream, streams, first_slot, slots;  // The tiles of keys that make up the strip.
+  int sharers;                                   // Blocks of scores.cu for each of them.
+};
+
 // sm80/backward_bias.cu and fp32/backward_bias.cu
 struct BiasArguments {
   BackwardArguments backward;

@@ -5,7 +5,7 @@
 // A block takes one tile, and a thread runs of 16 keys, which it turns into bits. The block syncs for its two
 // votes, which also show it all the bits.
 #include "arch/ptx.cuh"
-#include "attention/abi.cuh"
+#include "attention/score_tensor.cuh"
 
 namespace ad {
 
@@ -85,14 +85,6 @@ DEVICE void pack_bits(const ClassifyArguments& args, int queries) {
   }
 }
 
-// The mask may end within a chunk, and no read may pass its end. This is where its whole chunks end.
-DEVICE const u8* end_of_chunks(const ClassifyArguments& args, u32 planes) {
-  const ScoreStrides& s = args.strides;
-  const u8* end = args.mask + (planes / args.heads - 1) * s.batch + (args.heads - 1) * s.head +
-                  (args.queries - 1) * s.query + args.keys;
-  return end - reinterpret_cast<u64>(end) % sizeof(Chunk);
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS) attention_classify(const ClassifyArguments args) {
   const u32 key_tiles = ceil_div(args.keys, args.tile_keys),
             query_tiles = ceil_div(args.queries, args.tile_queries);
@@ -105,7 +97,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_classify(const C
   const int queries = lesser(args.tile_queries, args.queries - first_query);
   const int keys = lesser(args.tile_keys, args.keys - first_key);
   const u8* tile_end = tile + (queries - 1) * s.query + keys;
-  const bool by_chunks = s.key == 1 && tile_end <= end_of_chunks(args, gridDim.x / key_tiles / query_tiles);
+  const Axes shape = {int(gridDim.x / key_tiles / query_tiles / args.heads), args.heads, args.queries,
+                      args.keys};
+  const bool by_chunks = s.key == 1 && tile_end <= end_of_chunks(args.mask, s, shape);
   pdl_wait();
   pdl_launch_dependents();
 

@@ -29,16 +29,19 @@ struct Work {
     const u32 first_stream = section * schedule.section, place = block - section * section_blocks;
     const u32 width = section == schedule.last_section ? schedule.streams - first_stream : schedule.section;
     const u32 rank = place / width;
-    stream = first_stream + place % width;
-    head = u32(stream) % schedule.heads;
     // Causal work grows with the query, and shrinks with the key.
-    slot = kAxis == Along::kQueries ? schedule.tiles - 1 - rank : rank;
+    *this = Work(p, schedule.heads, first_stream + place % width,
+                 kAxis == Along::kQueries ? schedule.tiles - 1 - rank : rank, shift);
+  }
 
+  // A batch row has `heads` streams.
+  DEVICE Work(const Params& p, int heads, int own_stream, int own_slot, int shift = 0)
+      : stream(own_stream), head(u32(stream) % heads), slot(own_slot) {
     const Boundaries<kAxis> starts{p};
     const auto first_tile = [&](int token, int index) {
       return first_varlen_tile<kSize>(token, index, shift);
     };
-    const int index = starts.data() ? starts.find(slot, first_tile) : u32(stream) / schedule.heads;
+    const int index = starts.data() ? starts.find(slot, first_tile) : u32(stream) / heads;
     sequence = Sequence(p, index);
     const int first_token = starts.kOfQueries ? sequence.q_first : sequence.k_first;
     first = (slot - (starts.data() ? first_tile(first_token, index) : 0)) * (kSize >> shift);

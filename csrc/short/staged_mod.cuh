@@ -2,6 +2,7 @@
 // block's items share them. Each warp copies and reads its own rows, so no other waits for it.
 #pragma once
 
+#include "attention/score_tensor.cuh"
 #include "attention/score_tile.cuh"
 #include "short/stream.cuh"
 
@@ -26,8 +27,8 @@ class StagedRows {
           static_cast<const T*>(data) + item.sequence.batch * strides.batch + item.head * strides.head;
       if (plane == plane_) return;
       plane_ = plane;
-      const T* end = static_cast<const T*>(data) + (s.batch - 1) * strides.batch +
-                     (s.heads - 1) * strides.head + (s.q_rows - 1) * strides.query + s.k_rows;
+      const u8* end =
+          end_of_chunks(static_cast<const T*>(data), strides, {s.batch, s.heads, s.q_rows, s.k_rows});
       __syncwarp();
 #pragma unroll
       for (int r = 0; r < Scores::kLaneRows; ++r) {
@@ -53,13 +54,13 @@ class StagedRows {
  private:
   static DEVICE int lead_of(const T* row) { return reinterpret_cast<u64>(row) % kChunkBytes; }
 
-  // A quad of lanes copies a row, with zeros after it. `end` is the whole tensor's.
-  static DEVICE void copy_row(u32 destination, const T* row, int bytes, const T* end) {
+  // A quad of lanes copies a row, with zeros after it. The tensor's whole chunks stop at `end`.
+  static DEVICE void copy_row(u32 destination, const T* row, int bytes, const u8* end) {
     constexpr int kQuadBytes = 4 * kChunkBytes;
     const u8* source = reinterpret_cast<const u8*>(row) - lead_of(row);
     const int size = bytes ? lead_of(row) + bytes : 0, own = lane_index() % 4 * kChunkBytes;
     // memcheck counts a partial copy as a whole chunk, so the one in which the tensor ends comes by bytes.
-    const bool overhangs = bytes && source + round_up(size, kChunkBytes) > reinterpret_cast<const u8*>(end);
+    const bool overhangs = bytes && source + size > end;
     const int by_bytes = overhangs ? size - size % kChunkBytes : -1;
 #pragma unroll
     for (int step = 0; step < kPitch; step += kQuadBytes) {

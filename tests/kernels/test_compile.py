@@ -51,6 +51,7 @@ WIDE_CALLS = {
     "latent": (90, MLA | {"features": "paged"}),
     "latent in 99 KB": (86, MLA | {"features": "indices"}),
     "training": (90, {"dim": 512, "features": "causal training"}),
+    "short training": (90, {"dim": 512, "q_len": 64, "features": "causal training"}),
     "invariant": (75, {"dim": 128, "q_len": 1, "features": "batch_invariant"}),
 }
 MORE_WIDE_CALLS = [
@@ -107,7 +108,9 @@ def test_compiles(arch, call, monkeypatch):
 def test_wide_kernels_keep_their_sums_in_registers(arch, call, monkeypatch, request):
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
     require_nvrtc(arch)
-    variants = [v for v in flash_variants(arch, **call) if v.source.startswith(("wide/", "sm80/backward"))]
+    variants = [
+        v for v in flash_variants(arch, **call) if v.source.startswith(("wide/", "strips/", "sm80/backward"))
+    ]
     assert variants
     latent = [variant for variant in variants if dict(variant.defines).get("LATENT")]
     for variant in latent if latent and not request.config.getoption("--emulate-all") else variants:
@@ -121,7 +124,7 @@ def test_wide_kernels_keep_their_sums_in_registers(arch, call, monkeypatch, requ
 def test_the_calls_above_use_every_kernel():
     used = {v.source for arch in (80, 90) for call in CALLS.values() for v in flash_variants(arch, **call)}
     used |= {v.source for arch, call in WIDE_CALLS.values() for v in flash_variants(arch, **call)}
-    for folder in ("attention", "sm80", "sm90", "short", "decode", "wide"):
+    for folder in ("attention", "sm80", "sm90", "short", "decode", "wide", "strips"):
         sources = files("attn_dispatch.csrc").joinpath(folder).iterdir()
         assert {f"{folder}/{path.name}" for path in sources if path.name.endswith(".cu")} <= used
 

@@ -21,8 +21,8 @@ each_family = on_targets([*OURS, TF32])
 one_emulated = on_targets([t for t in OURS if t.emulates in (None, ("flash", 90))])
 
 
-def call(target, *sizes, **options):
-    return target.fitted(qkv(*sizes, DIM, **options | ({"dtype": F32} if "fp32" in target.name else {})))
+def call(target, *sizes, dim=DIM, **options):
+    return target.fitted(qkv(*sizes, dim, **options | ({"dtype": F32} if "fp32" in target.name else {})))
 
 
 def on(x, like):
@@ -31,6 +31,15 @@ def on(x, like):
 
 @each_family
 def test_captured_gradients_are_those_of_the_same_bias(target):
+    check_captured_gradients(target, DIM)
+
+
+@on_targets([t for t in OURS if t.name in ("flash-cuda", "flash-sm80-cuda")])
+def test_captured_gradients_at_wide_heads(target):
+    check_captured_gradients(target, 320)
+
+
+def check_captured_gradients(target, dim):
     """A load for each way in which a warp sums its terms. With the clamp, far tiles have one place."""
     shapes = {"p": (2, 2, QUERIES), "j": (2, 2, KEYS), "h": (2,), "far": (2, 9)}
     tables = {name: randn(*shape, dtype=F32) for name, shape in shapes.items()}
@@ -38,7 +47,7 @@ def test_captured_gradients_are_those_of_the_same_bias(target):
     def added(x, b, h, p, j):
         return x["p"][b, h, p] - x["j"][b, h, j] + x["h"][h] * (j % 3) + x["far"][h, (p - j).clamp(-4, 4)]
 
-    arguments, local = call(target, 2, 2, QUERIES, KEYS), moved(tables, target.device)
+    arguments, local = call(target, 2, 2, QUERIES, KEYS, dim=dim), moved(tables, target.device)
     d_out = torch.randn_like(arguments["q"])
     given = target.local(arguments)
     out = target.attention(

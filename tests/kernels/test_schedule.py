@@ -1,8 +1,12 @@
 """The schedule's sections."""
 
 import pytest
+import torch
 
-from attn_dispatch.backends.kernels import schedule
+import attn_dispatch
+from attn_dispatch._contract.arguments import Options, Tensors
+from attn_dispatch._execution import route
+from attn_dispatch.backends.kernels import abi, schedule
 
 from ..support.cases import qkv
 from ..support.targets import TARGETS, on_targets
@@ -22,6 +26,20 @@ from ..support.targets import TARGETS, on_targets
 )
 def test_only_the_last_section_is_widened(streams, fitting, least_last, expected):
     assert schedule.cut_sections(streams, fitting, least_last) == expected
+
+
+@pytest.mark.parametrize(("group", "tile_heads", "streams"), [(7, 1, 7), (7, 2, 4), (8, 8, 1)])
+@pytest.mark.parametrize("kv_len", [5000, 100_000])
+def test_heads_that_share_keys_stay_in_one_section(group, tile_heads, streams, kv_len):
+    q, k = (
+        torch.empty(4, heads, kv_len, 128, dtype=torch.bfloat16, device="meta") for heads in (8 * group, 8)
+    )
+    config = attn_dispatch.get_config().model_copy(update={"arch": "sm_90"})
+    call, tensors, _ = route.select(Tensors(q, k, k), Options(), config)
+    packed = schedule.query_schedule(call, tensors, 128, tile_heads).packed
+    _, total, section, _, _ = abi.LAYOUTS["Schedule"].format.unpack(packed)
+    assert section < total
+    assert section % streams == 0
 
 
 @on_targets(t for t in TARGETS if t.name in ("emulated-flash-90", "flash-cuda"))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import attn_dispatch
+from attn_dispatch.backends.flash import strips
 from attn_dispatch.backends.flash.wide import forward, prefix, tiled
 from attn_dispatch.backends.jit import compiler
 from attn_dispatch.backends.kernels import split
@@ -15,15 +16,23 @@ from .. import emulator
 from ..support.cases import BF16, F16, OptionSet, boundaries, key_lists, paged, qkv, quantized
 from ..support.targets import TARGETS, emulated, moved
 from .compiling import SLOW
-from .wide_calls import LATENT, PREFIXED, TRAINING, cache, latent, wild_calls
+from .wide_calls import IN_STRIPS, LATENT, PREFIXED, TRAINING, cache, latent, wild_calls, wild_training_calls
 
 ALL = [
     *(emulated("flash", arch) for arch in (80, 86, 90)),
     *(t for t in TARGETS if t.name in ("flash-cuda", "flash-sm80-cuda", "flash-sm86-cuda")),
 ]
 QUICK = {
-    86: {"16 heads in pages", "one head", "packed drafts", "one route", "causal", "narrow"},
-    90: {"top-k", *list(PREFIXED)[:5]},
+    86: {
+        "16 heads in pages",
+        "one head",
+        "packed drafts",
+        "one route",
+        "causal",
+        "narrow",
+        "many: causal group",
+    },
+    90: {"top-k", "many: packed", *list(PREFIXED)[:5]},
 }
 
 
@@ -104,12 +113,49 @@ def test_shared_prefix(target, case, launched):
 
 
 @on_all([*TRAINING, "deterministic several tiles", "deterministic every option"])
-def test_wide_heads_train(target, case):
+def test_wide_heads_train(target, case, monkeypatch):
+    monkeypatch.setattr(strips, "SHORT", 128)
     with attn_dispatch.configure(deterministic="deterministic" in case):
         assert "d_k" in target.compare(TRAINING[case.removeprefix("deterministic ")]())
 
 
+@on_all([f"{count}: {case}" for count in ("one", "many") for case in IN_STRIPS])
+def test_wide_heads_train_in_strips(target, case, monkeypatch):
+    count, case = case.split(": ")
+    if count == "many":  # Each tile of keys is a strip, and one block walks all of its group's queries.
+        for name, value in {
+            "_STRIP_BYTES": 1,
+            "_LEAST_WAVES": 0,
+            "_SCORE_WAVES": 0,
+            "_MOST_STEPS": 99,
+        }.items():
+            monkeypatch.setattr(strips, name, value)
+    arguments = IN_STRIPS[case]()
+    kernels = attn_dispatch.explain(**target.local(arguments), backend=target.backend).kernels
+    assert kernels["strips/products"] is None
+    assert "d_k" in target.compare(arguments)
+
+
+@on_all(["strips"])
+def test_strips_give_the_same_bits_each_time(target, case):
+    arguments = target.local(qkv(1, 2, 130, 1500 if target.device == "cuda" else 300, 512, kv_heads=1))
+    out = target.attention(**arguments)
+    first, second = (
+        torch.autograd.grad(out, [*arguments.values()], out, retain_graph=True) for _ in range(2)
+    )
+    assert all(map(torch.equal, first, second))
+
+
+@on_all(["strips"])
+def test_wrong_boundaries_stay_in_bounds_in_training(target, case):
+    for arguments in map(target.local, wild_training_calls()):
+        out = target.attention(**arguments)
+        assert torch.autograd.grad(out, arguments["q"], out)[0].cpu().shape == arguments["q"].shape
+
+
 DRAWN = [
+    OptionSet(F16, 384, "deterministic mask causal dropout offsets lens gqa lse"),
+    OptionSet(BF16, 512, "blocks window gqa"),
     OptionSet(BF16, 512, "dropout bias mask softcap alibi sinks window starts lens gqa lse"),
     OptionSet(BF16, 320, "packed causal gqa"),
     OptionSet(BF16, 512, "paged int8 out"),
@@ -210,8 +256,9 @@ INT8 = {"dtype": torch.int8, "k_scale": 0.1, "v_scale": 0.1}
         ((89, 128, 1, 576, 512), LISTS, ["wide/mma"]),
         ((90, 8, 1, 128, 128), LISTS, ["wide/mma"]),
         ((90, 8, 1, 512, 512), {}, ["wide/mma"]),
-        ((90, 8, 4096, 512, 512), {"grad": True}, ["sm90/forward", "sm80/backward"]),
-        ((86, 8, 4096, 512, 512), {"grad": True}, ["wide/mma", "sm80/backward"]),
+        ((90, 8, 4096, 512, 512), {"grad": True}, ["sm90/forward", "strips/products"]),
+        ((86, 8, 4096, 512, 512), {"grad": True}, ["wide/mma", "strips/products"]),
+        ((86, 8, 64, 512, 512), {"grad": True}, ["wide/mma", "sm80/backward"]),
     ],
 )
 def test_explain_names_the_kernels(sizes, options, kernels):

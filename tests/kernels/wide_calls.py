@@ -74,14 +74,15 @@ PREFIXED = {
 }
 
 
-def _with_every_option(dim, value_dim):
-    return qkv(1, 2, 37, 70, dim, kv_heads=1, value_dim=value_dim, dtype=F16) | {
-        "bias": randn(1, 2, 37, 70, dtype=F16),
-        "mask": torch.rand(1, 1, 37, 70) < 0.9,
+def _with_every_option(dim, value_dim, q_len=37, trains_bias=True):
+    kv_len = q_len + 33
+    return qkv(1, 2, q_len, kv_len, dim, kv_heads=1, value_dim=value_dim, dtype=F16) | {
+        "bias": randn(1, 2, q_len, kv_len, dtype=F16, grad=trains_bias),
+        "mask": torch.rand(1, 1, q_len, kv_len) < 0.9,
         "alibi_slopes": torch.tensor([0.01, 0.1]),
         "sinks": randn(2),
         "kv_starts": torch.tensor([3]),
-        "kv_lens": torch.tensor([66]),
+        "kv_lens": torch.tensor([kv_len - 4]),
         "window": (40, 5),
         "softcap": 3.0,
         "dropout_p": 0.25,
@@ -96,6 +97,47 @@ TRAINING = {
     "packed": lambda: packed([33, 0, 20], [40, 5, 33], 1, 512, value_dim=64, tail=2) | {"causal": True},
     "few queries": lambda: qkv(1, 2, 3, 140, 512, kv_heads=1),
 }
+
+
+def _with_functions():
+    table = torch.randn(2, 9)
+    return qkv(1, 2, 130, 260, 264, kv_heads=1, value_dim=64) | {
+        "score_mod": lambda s, b, h, p, j: s + table.to(s.device)[h, (p - j) % 9] + s.tanh() / 8,
+        "mask_mod": lambda b, h, p, j: (j // 128 + h) % 2 == 0,
+    }
+
+
+def _with_nan_in_padding():
+    arguments = qkv(2, 1, 70, 270, 512) | {
+        "kv_starts": torch.tensor([131, 0]),
+        "kv_lens": torch.tensor([200, 0]),
+    }
+    for name in "kv":
+        arguments[name].detach()[:, :, :131] = arguments[name].detach()[:, :, 200:] = torch.nan
+    return arguments
+
+
+# Long enough for csrc/strips/.
+IN_STRIPS = {
+    "causal group": lambda: qkv(1, 2, 140, 140, 512, kv_heads=1) | {"causal": True},
+    "window": lambda: qkv(1, 1, 400, 400, 512) | {"window": (20, 0)},
+    "packed": lambda: packed([130, 0, 20], [140, 5, 133], 1, 512, value_dim=64, tail=2) | {"causal": True},
+    "padding mask": lambda: (
+        qkv(2, 1, 65, 300, 64, value_dim=320)
+        | {"mask": torch.arange(300) < torch.tensor([100, 290]).view(2, 1, 1, 1)}
+    ),
+    "NaN in padding": _with_nan_in_padding,
+    "every option": lambda: _with_every_option(264, 392, 137, trains_bias=False),
+    "functions": _with_functions,
+}
+
+
+def wild_training_calls():
+    arguments = IN_STRIPS["packed"]()
+    for wild in (boundaries([10**9, -(10**9) - 7, 150]), boundaries([140, -135, 145])):
+        yield arguments | {"cu_seqlens_q": wild}
+        yield arguments | {"cu_seqlens_k": wild}
+    yield arguments | {"max_seqlen_q": 65, "max_seqlen_k": 65}
 
 
 def wild_calls():

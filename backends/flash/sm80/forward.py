@@ -4,7 +4,7 @@ from ..._core import Call, Tensors
 from ...jit.compiler import Variant
 from ...kernels import abi
 from ...kernels.mask_map import map_masks
-from ...kernels.params import variant_defines
+from ...kernels.params import PACKED_KEYS, variant_defines
 from ...kernels.passes import ForwardPass, Kernels
 from ...kernels.schedule import query_schedule
 from ..eight_bit import Rounding
@@ -17,7 +17,7 @@ class Sm80Forward(ForwardPass):
         tile = eight_bit_tile(call, float8_values) if eight_bit else forward_tile(call)
         self._rounding = Rounding(call, t, tile.keys, float8_values, panels=False) if eight_bit else None
         self._schedule = query_schedule(call, t, tile.queries)
-        self._mask_map = map_masks(call, t, tile.queries, tile.keys, packs=True)
+        self._mask_map = map_masks(call, t, tile.queries, tile.keys, reads=PACKED_KEYS)
         defines = (
             *variant_defines(call, t),
             *self._mask_map.defines,

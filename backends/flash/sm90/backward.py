@@ -6,14 +6,15 @@ from torch import Tensor
 
 from ..._core import Call, Tensors
 from ...jit.compiler import Defines, Variant
-from ...jit.driver import Kernel
 from ...jit.tensor_map import map_encoder
 from ...kernels import abi
 from ...kernels.mask_map import MASKS, hides_only_keys
 from ...kernels.params import address
+from ...kernels.passes import Kernels
 from ..sizes import ROW_TERM_BYTES
 from .bias_stage import bias_encoder, can_stage
 from .launch import CONTROL_BYTES, GROUP_ROWS, GROUP_THREADS, PersistentGrid, row_bytes
+from .schedules import backward_schedule
 
 _GROUPS = 2
 _PRODUCER_REGISTERS = 24
@@ -46,12 +47,13 @@ def hopper_backward_tile(call: Call, t: Tensors) -> HopperBackwardTile:
 
 
 class Sm90KeyPass:
-    resident, persistent = 1, True
-
     def __init__(self, call: Call, t: Tensors) -> None:
         self._call = call
         self._tile = tile = hopper_backward_tile(call, t)
         self.queries, self.keys = tile.queries, tile.keys
+        self.schedule = backward_schedule(call, t, tile.keys)
+        self.takes_turns = "deterministic" in call.features
+        self._grid = PersistentGrid(call, self.schedule.blocks)
         self._q_map = map_encoder(t.q, tile.queries)
         self._k_map, self._v_map = map_encoder(t.k, tile.keys), map_encoder(t.v, tile.keys)
         stages_bias = tile.sharers == 1 and can_stage(t.bias)
@@ -59,7 +61,7 @@ class Sm90KeyPass:
         # A group's share of a head dim must not start inside one panel and end in the next.
         self.depth_multiple = 64 if max(call.head_dim, call.value_dim) <= 64 else 128
 
-    def variant(self, shared: Defines) -> Variant:
+    def variants(self, shared: Defines) -> dict[str, Variant]:
         call, tile = self._call, self._tile
         row = row_bytes(call.head_dim) + row_bytes(call.value_dim)
         bias_row = row_bytes(tile.keys) if self._bias_map else 0
@@ -79,14 +81,14 @@ class Sm90KeyPass:
             ("PRODUCER_REGISTERS", _PRODUCER_REGISTERS),
         )
         threads = (_GROUPS + 1) * GROUP_THREADS
-        return Variant(
+        variant = Variant(
             "sm90/backward.cu", threads, shared_bytes, defines, starts_early=True, arch_specific=True
         )
+        return {"backward": variant}
 
-    def launch(self, kernel: Kernel, items: int, t: Tensors, d_out: Tensor, arguments: bytes) -> None:
-        grid = PersistentGrid(self._call, items)
-        # A deterministic pass has its counter among the turns.
-        counter = None if "deterministic" in self._call.features else grid.new_counter()
+    def launch(self, loaded: Kernels, t: Tensors, d_out: Tensor, arguments: bytes) -> None:
+        # The turns have a counter of their own.
+        counter = None if self.takes_turns else self._grid.new_counter()
         arguments = abi.Sm90BackwardArguments(
             q=self._q_map(t.q.data_ptr()),
             k=self._k_map(t.k.data_ptr()),
@@ -96,4 +98,4 @@ class Sm90KeyPass:
             backward=arguments,
             counter=address(counter),
         )
-        kernel.launch(grid.blocks, arguments)
+        loaded["backward"].launch(self._grid.blocks, arguments)

@@ -8,15 +8,15 @@ from ...jit.tensor_map import map_encoder
 from ...kernels import abi
 from ...kernels.mask_map import map_masks
 from ...kernels.merge import FLOAT_BYTES, lay_out_parts, merge_variant
-from ...kernels.params import address, ceil_div, round_up, variant_defines
+from ...kernels.params import PACKED_KEYS, address, ceil_div, round_up, variant_defines
 from ...kernels.passes import ForwardPass, Kernels
-from ...kernels.schedule import query_schedule
 from ..eight_bit import Rounding
 from ..sizes import ELEMENT_BYTES
 from .bias_stage import bias_encoder, can_stage
 from .few_queries import ALONE, share_work
 from .forward_tiles import HopperTile, eight_bit_tile, hopper_tile
 from .launch import GROUP_THREADS, PersistentGrid
+from .schedules import forward_schedule
 from .scope import copies_rows
 
 # A warpgroup's registers hold this many columns of the output. Wider values take a launch for each slice.
@@ -48,11 +48,11 @@ class Sm90Forward(ForwardPass):
             sharing = share_work(call, t) if slices == 1 else ALONE
             tile = hopper_tile(call, width, sharing != ALONE, can_stage(t.bias) and not copies_rows(t))
         head_rows, box_keys = tile.queries // sharing.heads, _box_keys(t, tile)
-        schedule = query_schedule(call, t, head_rows, sharing.heads, persistent=True)
+        schedule = forward_schedule(call, t, head_rows, sharing.heads)
         self._grid = PersistentGrid(call, schedule.blocks * sharing.parts)
         self._parts = lay_out_parts(call, sharing.parts)
         self._merges = sharing.parts > 1
-        self._mask_map = map_masks(call, t, head_rows, tile.keys, packs=True)
+        self._mask_map = map_masks(call, t, head_rows, tile.keys, reads=PACKED_KEYS)
         self._q_map = map_encoder(t.q, head_rows)
         self._k_map, self._v_map = map_encoder(t.k, box_keys), map_encoder(t.v[..., :width], box_keys)
         self._bias_map = bias_encoder(t.bias, tile.queries) if tile.stages_bias else None

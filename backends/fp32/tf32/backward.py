@@ -9,6 +9,7 @@ from ...kernels.gradients import BackwardLayout
 from ...kernels.mask_map import map_masks
 from ...kernels.params import address, ceil_div, score_strides, variant_defines
 from ...kernels.passes import Kernels, Results
+from ...kernels.schedule import spread_keys
 from . import tiles
 
 # Atomic adds make one long sum, whose error grows with its terms. So a bias's gradient is summed in parts.
@@ -20,7 +21,8 @@ class Tf32Backward:
 
     def __init__(self, call: Call, t: Tensors) -> None:
         tile = tiles.backward_tile(call)
-        self._layout = BackwardLayout(call, t, tile.queries, tile.keys, tile.resident, call.head_dim)
+        by_key = spread_keys(call, t, tile.keys, tile.resident)
+        self._layout = BackwardLayout(call, t, tile.queries, by_key, call.head_dim)
         self._mask_map = map_masks(call, t, tile.queries, tile.keys)
         self._d_bias, rows_in_sum = None, 1
         if t.bias is not None and "bias_grad" in call.features:

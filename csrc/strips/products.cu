@@ -1,0 +1,102 @@
+// Makes dV = P^T dO and dK = dS^T Q for one strip of keys, and adds dS K to the sums of dQ; see strip.cuh.
+//
+// Tiling: a block makes kColumns columns of one gradient, for a tile of keys or of queries. Those for keys
+// come first. A launch adds to each sum of dQ once, so the pass is deterministic. Waits: the block syncs once
+// for each slab.
+#include "strips/strip.cuh"
+
+namespace ad {
+
+constexpr int kColumns = DEPTH_MULTIPLE, kKeyParts = kDepth / kColumns, kValueParts = kValueDepth / kColumns;
+
+using KeyProduct = BlockProduct<kColumns, false, true>;
+using QueryProduct = BlockProduct<kColumns, true, true>;
+static_assert(SHARED_BYTES >= greater(KeyProduct::kRingBytes, kWarps* KeyProduct::Staging::kBytes));
+
+// Moves on to a tile's next slab, and says if that was its last.
+DEVICE bool ends_tile(int& first) {
+  first = (first + kSlabDepth) % kTile;
+  return first == 0;
+}
+
+DEVICE void write_key_gradient(const Strip& strip, const Walk::KeyWork& work, int part) {
+  if (work.rows() <= 0) return;
+  const Problem& s = strip.p.problem;
+  const Gradients& g = strip.g;
+  const Sequence& sequence = work.sequence;
+  const bool of_values = part >= kKeyParts;
+  const int column = (of_values ? part - kKeyParts : part) * kColumns;
+  const int width = (of_values ? kValueDim : kHeadDim) - column;
+  const Element* source = static_cast<const Element*>(of_values ? g.d_out : strip.p.in.q) + column;
+  const Strides source_strides = of_values ? g.d_out_strides : s.q;
+
+  const Walk walk(strip.args.backward, work);
+  Walk::Step step = walk.first();
+  int query = 0;
+  auto load = [&](KeyProduct::Left left, KeyProduct::Right right) {
+    if (!walk.has(step)) return false;
+    const Weights& weights = strip.weights(work.stream, work.slot, step.head, step.tile);
+    load_slab(left, {(of_values ? weights.probabilities : weights.d_scores) + query, kTile}, 0, {0, kTile},
+              kSlabDepth);
+    load_slab(right, sequence.q_rows<const Element>(source, source_strides, step.head),
+              step.tile * kTile + query, {0, sequence.q_len}, width);
+    if (ends_tile(query)) step = walk.after(step);
+    return true;
+  };
+  KeyProduct product;
+  product.start(load);
+  KeyProduct::Sum sum = product.sum(load);
+
+  sum.scale(of_values ? s.dropout_scale : s.scale);
+  const Strides strides = of_values ? g.d_v_strides : g.d_k_strides;
+  const auto rows =
+      sequence.k_rows<Element>(of_values ? g.d_v : g.d_k, strides, work.head, work.first + product.row);
+  __syncthreads();
+  store_rows(sum, KeyProduct::Staging{shared_base()}[warp_index()].base,
+             from_column(rows, column + product.column), work.rows() - product.row, width - product.column);
+}
+
+DEVICE void add_to_query_sums(const Strip& strip, const Work<Along::kQueries, kTile>& work, int column) {
+  if (work.rows() <= 0) return;
+  const Params& p = strip.p;
+  const StripArguments& args = strip.args;
+  const Sequence& sequence = work.sequence;
+  const int key_stream = work.stream / strip.walked_heads, query_tile = work.first / kTile;
+  const int first_slot = p.in.cu_seqlens_k ? first_varlen_tile<kTile>(sequence.k_first, sequence.index) : 0;
+  const Span stored = {args.first_slot - first_slot, args.first_slot + args.slots - first_slot};
+  const TileWalk walk = TileWalk::over_keys(args.backward.map, sequence.batch, work.head, query_tile,
+                                            sequence.keys_of(work.span()).tiles<kTile>().within(stored));
+  int tile = walk.first(), key = 0;
+  if (!walk.has(tile)) return;
+
+  const auto keys = from_column(KeySource{p, sequence, work.head / p.problem.group}.rows, column);
+  auto load = [&](QueryProduct::Left left, QueryProduct::Right right) {
+    if (!walk.has(tile)) return false;
+    const Weights& weights = strip.weights(key_stream, first_slot + tile, work.head, query_tile);
+    load_slab(left, {weights.d_scores + key * kTile, kTile}, 0, {0, kSlabDepth}, kTile);
+    load_slab(right, keys, tile * kTile + key, sequence.keys, kHeadDim - column);
+    if (ends_tile(key)) tile = walk.after(tile);
+    return true;
+  };
+  QueryProduct product;
+  product.start(load);
+  QuerySums& sums = query_sums(strip.g)[work.stream * strip.g.query_tiles + work.slot];
+  sums.add(product.sum(load), product.row, column + product.column);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1) strips_products(const StripArguments args) {
+  pdl_wait();
+  const Strip strip{args};
+  constexpr u32 kParts = kKeyParts + kValueParts;
+  if (blockIdx.x < strip.key_tiles() * kParts)
+    return write_key_gradient(strip, strip.key_work(blockIdx.x / kParts), blockIdx.x % kParts);
+
+  // Under a causal bound, the last queries have the most keys.
+  const u32 block = blockIdx.x - strip.key_tiles() * kParts, tile = block / kKeyParts;
+  const u32 streams = args.streams * strip.walked_heads;
+  const int stream = args.first_stream * strip.walked_heads + tile % streams;
+  const int slot = strip.g.query_tiles - 1 - tile / streams;
+  add_to_query_sums(strip, {strip.p, strip.p.problem.heads, stream, slot}, block % kKeyParts * kColumns);
+}
+
+}  // namespace ad

@@ -1,0 +1,51 @@
+// A backward pass for head dims whose gradients leave a block room for only a few keys. Each score takes so
+// much arithmetic there that storing P and dS costs less than using them at once.
+//
+// The host cuts the tiles of keys into strips, which keeps memory linear. For each, scores.cu stores P and dS
+// for all queries that see those keys, and products.cu makes the three gradients from them.
+#pragma once
+
+#include "attention/kv_source.cuh"
+#include "attention/mma_backward.cuh"
+#include "strips/block_product.cuh"
+
+namespace ad {
+
+constexpr int kTile = kProductRows;
+static_assert(kBlockQueries == kTile);
+
+using Walk = QueryWalk<kTile>;
+
+// A tile of scores, with a row for each key.
+struct Weights {
+  Element probabilities[kTile * kTile], d_scores[kTile * kTile];
+};
+
+struct Strip {
+  const StripArguments& args;
+  const Params& p = args.backward.params;
+  const Gradients& g = args.backward.gradients;
+  const int key_heads = args.backward.schedule.heads;
+  const int walked_heads = p.problem.heads / key_heads;  // Of queries, for each stream of keys.
+
+  DEVICE u32 key_tiles() const { return args.streams * args.slots; }
+
+  // Under a causal bound, those with the most queries come first.
+  DEVICE Walk::KeyWork key_work(u32 index) const {
+    return {p, key_heads, int(args.first_stream + index % args.streams),
+            int(args.first_slot + index / args.streams)};
+  }
+
+  DEVICE Weights& weights(int key_stream, int key_slot, int head, int query_tile) const {
+    const i64 keys = (key_stream - args.first_stream) * args.slots + (key_slot - args.first_slot);
+    const i64 index = (keys * walked_heads + u32(head) % walked_heads) * g.query_tiles + query_tile;
+    return static_cast<Weights*>(args.weights)[index];
+  }
+};
+
+template <class T>
+DEVICE Rows<T> from_column(Rows<T> rows, int column) {
+  return {rows.first + column, rows.stride};
+}
+
+}  // namespace ad
