@@ -52,7 +52,7 @@ class Backward:
         )
         staging = ELEMENT_BYTES * tile.queries * min(round_up(call.head_dim, 16), WIDEST_HEAD)
         self.variants = self._mask_map.variants | {
-            "prepare": self._layout.preparing(shared, call.head_dim, ordered),
+            **self._layout.variants(shared, call.head_dim, ordered),
             **tile.variants((*shared, *self._mask_map.defines, ("ORDERED_DQ", ordered))),
             "finish": Variant(
                 "sm80/backward_finish.cu", 2 * tile.queries, staging, (*shared, *NO_SCORES), starts_early=True
@@ -85,4 +85,4 @@ class Backward:
                 _kinds, tile_map = self._bias_map.run(loaded, tensors, params)
             arguments = abi.BackwardArguments(params, buffers.packed, tile_map, by_query.packed)
             d_bias = self._bias.run(loaded, arguments)
-        return self._layout.gradients(tensors, buffers, d_bias)
+        return self._layout.gradients(loaded, tensors, buffers, d_bias)

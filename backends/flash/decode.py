@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .._core import Call, Tensors
 from ..jit.compiler import Variant
+from ..kernels.mask_map import MASKS
 from ..kernels.merge import merge_variant
 from ..kernels.params import ceil_div, round_up, variant_defines
 from ..kernels.split import MAX_QUERIES, SplitForward, SplitKernel
@@ -34,6 +35,7 @@ _MOST_BLOCKS_OF_ROWS = 0.75  # For each multiprocessor.
 # Memory is fastest when a block reads aligned runs of this size, for which it takes up to so many heads.
 _RUN_BYTES, _MOST_HEADS = 256, 4
 _LINE_BYTES = 128
+_MANY_TURNS, _PLANES = 8, MASKS | {"bias"}
 _BOUNDS = frozenset({"kv_starts", "q_offsets", "packed"})
 
 
@@ -74,7 +76,17 @@ def decode_tile(call: Call, element_bytes: int, heads: int) -> DecodeTile:
     if call.device.arch < 80:  # A copy through registers is over when it returns, so a ring gains nothing.
         large, small = [(8, 1, 1)], [(4, 1, 2), (2, 1, 2)]
     # Where blocks follow each other, two at a time hide each other's start and end.
-    shapes = small if waves * _WARP_ROWS / rows / heads >= 2 else large + small
+    turns = waves * _WARP_ROWS / rows / heads
+    shapes = small if turns >= 2 else large + small
+    # Four do it better, which shows where a bias or a mask makes each block slow to start.
+    if (
+        turns >= _MANY_TURNS
+        and heads == 1
+        and stages == 2
+        and call.device.arch >= 80
+        and not _PLANES.isdisjoint(call.features)
+    ):
+        shapes = [(2, 2, 4)]
     tiles = [DecodeTile(rows, _TILE_KEYS, *shape) for shape in shapes]
     return next(tile for tile in tiles if blocks_that_fit(tile.shared_bytes(call, element_bytes), call))
 

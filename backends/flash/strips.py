@@ -15,12 +15,15 @@ from .wide.scope import is_wide
 
 _TILE, _SLAB_DEPTH, _THREADS, _MOST_STAGES = 128, 64, 256, 5
 _TILE_BYTES = ELEMENT_BYTES * _TILE * _TILE
+_WEIGHT_BYTES = 2 * _TILE_BYTES  # P and dS.
 # A strip takes this much scratch space, unless that leaves it too few tiles of keys to fill the GPU. Each of
 # those makes about four blocks.
 _STRIP_BYTES, _LEAST_WAVES = 256 * MIB, 0.25
 # A block of scores.cu takes up to so many tiles, while that leaves enough blocks to even out their lengths.
-_MOST_STEPS, _SCORE_WAVES = 4, 4
+_MOST_STEPS, _SCORE_WAVES = 8, 4
 SHORT = _TILE // 2
+# Every sequence gets the scratch space of the longest, so strips of far shorter ones hold too little work.
+_MOST_UNEVEN = 12
 
 
 def objection(call: Call, t: Tensors) -> str | None:
@@ -28,7 +31,20 @@ def objection(call: Call, t: Tensors) -> str | None:
         return f"is for head dims over {WIDEST_HEAD}"
     if "bias_grad" in call.features:
         return "gives a bias no gradient"
-    return "would leave most of each tile empty" if min(call.q_len, call.kv_len) <= SHORT else None
+    queries, keys = (x.shape[0] * x.shape[2] / call.batch for x in (t.q, t.k))
+    if min(queries, keys) <= SHORT:
+        return "would leave most of each tile empty"
+    if _reach(call) * _TILE > _MOST_UNEVEN * queries:
+        return "is slower where most sequences are far shorter than max_seqlen_q"
+    return None
+
+
+def _reach(call: Call) -> int:
+    """Return the most tiles of queries that see one tile of keys."""
+    tiles = ceil_div(call.q_len, _TILE)
+    if call.left is None or call.right is None:
+        return tiles
+    return min(tiles, ceil_div(call.left + call.right + _TILE, _TILE) + 1)
 
 
 def _even_runs(total: int, most: int) -> list[tuple[int, int]]:
@@ -49,26 +65,25 @@ class Strips:
             ceil_div(dim, self.depth_multiple) for dim in (call.head_dim, call.value_dim)
         )
         rows, multiprocessors = t.q.shape[0], call.device.multiprocessors
-        query_tiles, key_tiles = count_tiles(call, t.q, _TILE), count_tiles(call, t.k, _TILE)
+        key_tiles, reach = count_tiles(call, t.k, _TILE), _reach(call)
 
         # Splitting a group shortens the walks, so that more tiles of keys fit in a strip.
-        all_bytes = rows * call.heads * query_tiles * key_tiles * 2 * _TILE_BYTES
+        all_bytes = rows * call.heads * key_tiles * reach * _WEIGHT_BYTES
         heads = split_groups(call, t, _TILE, max(all_bytes / _STRIP_BYTES, 1) * _LEAST_WAVES)
         self.schedule = key_schedule(call, t, _TILE, heads)
-        steps = call.heads // heads * query_tiles
-        fitting = max(_STRIP_BYTES // (steps * 2 * _TILE_BYTES), int(_LEAST_WAVES * multiprocessors), 1)
-        by_stream, by_slot = (
-            _even_runs(rows * heads, max(fitting // key_tiles, 1)),
-            _even_runs(key_tiles, fitting),
-        )
+        steps = call.heads // heads * reach
+        fitting = max(_STRIP_BYTES // (steps * _WEIGHT_BYTES), int(_LEAST_WAVES * multiprocessors), 1)
+        by_stream = _even_runs(rows * heads, max(fitting // key_tiles, 1))
+        by_slot = _even_runs(key_tiles, fitting)
+        self._strips = list(itertools.product(by_stream, by_slot))
         widest = by_stream[0][1] * by_slot[0][1]
         self._weights = Blank.contiguous((widest, steps, 2, _TILE, _TILE), call.dtype, call.torch_device)
 
-        real_steps = call.heads // heads * ceil_div(call.q_len, _TILE)
-        wanted = max(ceil_div(real_steps, _MOST_STEPS), ceil_div(_SCORE_WAVES * multiprocessors, widest))
-        self._sharers = min(wanted, real_steps)
-        self._strips = list(itertools.product(by_stream, by_slot))
-        self._key_blocks, self._query_blocks = key_parts + value_parts, steps * key_parts
+        wanted = max(ceil_div(steps, _MOST_STEPS), ceil_div(_SCORE_WAVES * multiprocessors, widest))
+        self._sharers = min(wanted, steps)
+        self._key_blocks = key_parts + value_parts
+        self._query_blocks = call.heads // heads * count_tiles(call, t.q, _TILE) * key_parts
+        self._pack = abi.packer("StripArguments", reach=reach, sharers=self._sharers)
 
     def variants(self, shared: Defines) -> dict[str, Variant]:
         # Beside its ring, scores.cu has a tile to write through, and the terms of its queries.
@@ -90,8 +105,6 @@ class Strips:
     def launch(self, loaded: Kernels, t: Tensors, d_out: Tensor, arguments: bytes) -> None:
         weights = self._weights.new()
         for (first_stream, streams), (first_slot, slots) in self._strips:
-            strip = abi.StripArguments(
-                arguments, weights.data_ptr(), first_stream, streams, first_slot, slots, self._sharers
-            )
+            strip = self._pack(arguments, weights.data_ptr(), first_stream, streams, first_slot, slots)
             loaded["scores"].launch(streams * slots * self._sharers, strip)
             loaded["products"].launch(streams * (slots * self._key_blocks + self._query_blocks), strip)

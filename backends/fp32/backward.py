@@ -31,7 +31,7 @@ class Backward:
         main = (*shared, ("ATOMIC_DQ", not self._deterministic))
         widths = (call.head_dim, call.value_dim, query_panel(tile, call.head_dim))
         self.variants = self._mask_map.variants | {
-            "prepare": self._layout.preparing(shared),
+            **self._layout.variants(shared),
             "backward": tile.variant("backward", main, *widths),
         }
         # The kernels that own queries see the same tiles from the other side.
@@ -61,5 +61,5 @@ class Backward:
         del d_q_sums
 
         d_bias = self._bias.run(loaded, owning_queries) if self._bias else None
-        grads = self._layout.gradients(tensors, buffers, d_bias)
+        grads = self._layout.gradients(loaded, tensors, buffers, d_bias)
         return grads._replace(q=grads.q[..., : tensors.q.shape[3]])

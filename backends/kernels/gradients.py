@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import Blank, Call, Gradients, Tensors, empty_dense
+from .._core import Blank, Call, Gradients, Tensors
 from ..jit.compiler import Defines, Variant
 from . import abi
+from .group_parts import GroupParts
 from .params import NO_SCORES, address, ceil_div, row_strides
 from .passes import Kernels, Results
 from .schedule import Schedule, query_schedule
@@ -35,14 +36,10 @@ class BackwardLayout:
     def __init__(self, call: Call, t: Tensors, tile_queries: int, by_key: Schedule, d_q_width: int) -> None:
         self._heads, self._tile_queries = call.heads, tile_queries
         self.by_query, self.by_key = query_schedule(call, t, tile_queries), by_key
-        self._parts = by_key.heads // call.kv_heads
+        self._parts = GroupParts(call, t, by_key.heads)
         row_terms = (self.by_query.blocks, _ROW_TERM_PLANES, tile_queries)
         self._row_terms = Blank.contiguous(row_terms, torch.float32, call.torch_device)
-        self._d_q, self._d_k, self._d_v = (
-            Blank.dense(t.q, d_q_width),
-            self._in_parts(t.k),
-            self._in_parts(t.v),
-        )
+        self._d_q, self._d_k, self._d_v = Blank.dense(t.q, d_q_width), self._parts.d_k, self._parts.d_v
         self._trained: dict[str, torch.Size] = {name: getattr(t, name).shape for name in call.trained}
         self._trained_sizes = [shape.numel() for shape in self._trained.values()]
         self._pack = abi.packer(
@@ -53,14 +50,13 @@ class BackwardLayout:
             query_tiles=self.by_query.tiles,
         )
 
-    def preparing(self, defines: Defines, zeroed_depth: int = 0, ordered: bool = False) -> Variant:
-        """Describe the kernel that runs first, on `by_query`. It can zero the sums of dQ, and the turns."""
-        return Variant(
-            "attention/prepare.cu",
-            4 * self._tile_queries,
-            0,
-            (*defines, *NO_SCORES, ("DQ_SUM_COLUMNS", zeroed_depth), ("ORDERED_DQ", ordered)),
-        )
+    def variants(self, defines: Defines, zeroed_depth: int = 0, ordered: bool = False) -> dict[str, Variant]:
+        """Of these, "prepare" runs first, on `by_query`. It can zero the sums of dQ, and the turns."""
+        defines = (*defines, *NO_SCORES, ("DQ_SUM_COLUMNS", zeroed_depth), ("ORDERED_DQ", ordered))
+        return {
+            "prepare": Variant("attention/prepare.cu", 4 * self._tile_queries, 0, defines),
+            **self._parts.variants,
+        }
 
     def allocate(self, results: Results, d_q_sums: Tensor | None, turns: Tensor | None = None) -> Buffers:
         row_terms, d_q, d_k, d_v = self._row_terms.new(), self._d_q.new(), self._d_k.new(), self._d_v.new()
@@ -83,28 +79,19 @@ class BackwardLayout:
         )
         return Buffers(row_terms, d_q, d_k, d_v, d_captured, packed)
 
-    def gradients(self, t: Tensors, buffers: Buffers, d_bias: Tensor | None) -> Gradients:
+    def gradients(self, loaded: Kernels, t: Tensors, buffers: Buffers, d_bias: Tensor | None) -> Gradients:
         """Sum what the kernels left in parts."""
+        d_k, d_v = self._parts.summed(loaded, buffers.d_k, buffers.d_v)
         d_sinks = None
         if t.sinks is not None:
             by_head = buffers.row_terms.unflatten(0, (-1, self._heads, self.by_query.tiles))
             d_sinks = by_head[:, :, :, _SINK_PLANE].sum((0, 2, 3))
-        d_k, d_v = buffers.d_k, buffers.d_v
-        if self._parts > 1:
-            d_k = torch.sum(d_k.unflatten(1, (-1, self._parts)), 2, out=empty_dense(t.k))
-            d_v = torch.sum(d_v.unflatten(1, (-1, self._parts)), 2, out=empty_dense(t.v))
         captured = None
         if buffers.d_captured is not None:
             # Copies, since an operator's results may not share memory.
             parts = zip(self._trained.items(), buffers.d_captured.split(self._trained_sizes), strict=True)
             captured = {name: part.view(shape).clone() for (name, shape), part in parts}
         return Gradients(buffers.d_q, d_k, d_v, d_bias, d_sinks, captured)
-
-    def _in_parts(self, like: Tensor) -> Blank:
-        batch, heads, length, width = like.shape
-        if self._parts == 1:
-            return Blank.dense(like)
-        return Blank.contiguous((batch, heads * self._parts, length, width), like.dtype, like.device)
 
 
 class BiasGradient:

@@ -248,6 +248,21 @@ struct BackwardArguments {
   Schedule schedule;
 };
 
+// dK or dV, and its parts. Those are contiguous, and each key head's follow each other.
+struct SummedSide {
+  const void* parts;
+  void* sum;
+  Strides strides;
+  u32 row_chunks;
+};
+
+// attention/sum_parts.cu
+struct SumPartsArguments {
+  SummedSide k, v;
+  u32 key_blocks;  // The rest take v.
+  u32 parts, streams, heads, rows;
+};
+
 // tf32/backward.cu
 struct Tf32BackwardArguments {
   BackwardArguments backward;
@@ -268,6 +283,7 @@ struct StripArguments {
   BackwardArguments backward;
   void* weights;                                 // Scratch: P and dS.
   int first_stream, streams, first_slot, slots;  // The tiles of keys that make up the strip.
+  int reach;                                     // The most tiles of one head's queries that see one of them.
   int sharers;                                   // Blocks of scores.cu for each of them.
 };
 

@@ -43,16 +43,16 @@ DEVICE Fragments<kRows, kDepth> load_group_queries(const Params& p, const Work& 
   return q;
 }
 
-// Not through ScoreTile, whose rows share a head. index(query, c) gives the ScoreIndex in a lane's column c.
-template <class Scores, class Work, class Index>
-DEVICE void apply_to_group(Scores& scores, const Params& p, const Work& work, int first_row, Index index) {
+// Not through ScoreTile, whose rows share a head. Calls visit(r, c, mod, at, seen) for each of a lane's
+// scores. index(query, c) gives the ScoreIndex in its column c.
+template <class Scores, class Work, class Index, class Visit>
+DEVICE void each_of_group(const Params& p, const Work& work, int first_row, Index index, Visit visit) {
 #pragma unroll
   for (int r = 0; r < Scores::kLaneRows; ++r) {
     const auto row = work.row(first_row + lane_row(r));
     const ScoreMod<> mod(p, work.sequence_of(row), row.head);
 #pragma unroll
-    for (int c = 0; c < Scores::kLaneColumns; ++c)
-      scores.at(r, c) = mod(scores.at(r, c), index(row.query, c), row.keys);
+    for (int c = 0; c < Scores::kLaneColumns; ++c) visit(r, c, mod, index(row.query, c), row.keys);
   }
 }
 

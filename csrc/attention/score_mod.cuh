@@ -103,9 +103,12 @@ class ScoreMod {
   }
 
   // All of it for one score, which is -inf if a mask hides it or its key lies outside `seen`.
-  DEVICE float operator()(float dot, ScoreIndex at, Span seen) const {
-    const float value = modify(score(dot, load_bias(at), at).score, at);
+  DEVICE float operator()(float dot, u32 bias_bits, ScoreIndex at, Span seen) const {
+    const float value = modify(score(dot, bias_bits, at).score, at);
     return mask(at) && seen.contains(at.own_key()) ? value : -infinity();
+  }
+  DEVICE float operator()(float dot, ScoreIndex at, Span seen) const {
+    return (*this)(dot, load_bias(at), at, seen);
   }
 
  private:

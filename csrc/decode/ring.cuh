@@ -110,6 +110,8 @@ class KeyRing {
 
   DEVICE bool empty() const { return first_key_[0] == WarpTiles::kNone; }
   DEVICE int first_key() const { return first_key_[0]; }
+  // Of the tile after that one, or 0 if there is none.
+  DEVICE int next_first_key() const { return greater(kStages > 1 ? first_key_[1 % kStages] : upcoming_, 0); }
 
   DEVICE Stage wait() const {
     Copy::wait<kStages - 1>();

@@ -17,12 +17,30 @@ using Output = Accumulator<kRows, kValueDepth>;
 using Result = WarpResult<kRows, kValueDepth + 8, kWarpBytes>;
 static_assert(KeyRing::kBytes <= kWarpBytes);
 
-DEVICE void apply_score_mod(Scores& scores, const Params& p, const DecodeWork& work, int first_key) {
+// The next tile's bias is loaded before the ring is refilled. Behind those copies it would come back only
+// with them, and no two tiles would be in flight together.
+using BiasBits = Accumulator<kRows, kTileKeys, u32>;
+
+template <class Visit>
+DEVICE void each_score(const Params& p, const DecodeWork& work, int first_key, Visit visit) {
+  const auto index = [&](int query, int c) {
+    return ScoreIndex{query, first_key + lane_column(), 0, Scores::column_step(c)};
+  };
+  each_of_group<Scores>(p, work, 0, index, visit);
+}
+
+DEVICE void load_bias(BiasBits& bias, const Params& p, const DecodeWork& work, int first_key) {
+  each_score(p, work, first_key,
+             [&](int r, int c, const auto& mod, ScoreIndex at, Span) { bias.at(r, c) = mod.load_bias(at); });
+}
+
+DEVICE void apply_score_mod(Scores& scores, const BiasBits& bias, const Params& p, const DecodeWork& work,
+                            int first_key) {
   const Sequence& sequence = work.sequence;
   if (ScoreMod<>::kIsIdentity && sequence.sees_all({0, sequence.q_len}, {first_key, first_key + kTileKeys}))
     return;
-  apply_to_group(scores, p, work, 0, [&](int query, int c) {
-    return ScoreIndex{query, first_key + lane_column(), 0, Scores::column_step(c)};
+  each_score(p, work, first_key, [&](int r, int c, const auto& mod, ScoreIndex at, Span seen) {
+    scores.at(r, c) = mod(scores.at(r, c), bias.at(r, c), at, seen);
   });
 }
 
@@ -49,9 +67,11 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work) {
   KeyRing ring(args, work);
   SplitEpilogue<DecodeWork> epilogue(args, work);
   Fragments<kRows, kDepth> q;
+  BiasBits bias;
   pdl_wait();
   ring.fill([&] {
     q = load_group_queries<kRows, kDepth>(p, work);
+    load_bias(bias, p, work, greater(ring.first_key(), 0));
     epilogue.read_counter();
   });
   epilogue.tag_counter();
@@ -73,7 +93,8 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work) {
     } else {
       multiply_add<kDepth>(scores, q, right_transposed(stage.k));
     }
-    apply_score_mod(scores, p, work, ring.first_key());
+    apply_score_mod(scores, bias, p, work, ring.first_key());
+    load_bias(bias, p, work, ring.next_first_key());
     softmax.update(scores, [&](const auto& factor) { output.scale_rows(factor); });
     if constexpr (kQuantized) {
       load_by_column(scales, stage.v_scales);

@@ -14,21 +14,49 @@ constexpr int kProductRows = 2 * kWarpgroupRows, kSlabDepth = kPanelColumns;
 constexpr int kStages = STAGES, kSlabsAhead = kStages - 1 - kWgmma;
 static_assert(kThreads == 2 * kWarpgroupThreads && kSlabsAhead > 0);
 
-// Starts copying the rows from `first` on. Those outside `valid` become zeros, as do the columns from `width`
-// on.
+// A thread's share of a slab in global memory, with its addresses worked out once for all slabs of a tile.
+// Rows outside `valid` become zeros, as do the columns from `width` on.
 template <class Slab>
-DEVICE void load_slab(const Slab& slab, const Rows<const Element>& rows, int first, Span valid, int width) {
+class SlabSource {
   using Stored = SharedTile<Slab::kRows, Slab::kWidth>;
-  for_own_rows<Stored, kThreads>(threadIdx.x, [&](int row, int chunk, int row_step) {
-    const Element* source = rows[first + row] + row_step * rows.stride + chunk * kChunkElements;
-    const int left = valid.contains(first + row + row_step) ? width - chunk * kChunkElements : 0;
+
+ public:
+  SlabSource() = default;
+  DEVICE SlabSource(const Rows<const Element>& rows, int first, Span valid, int width)
+      : stride_(rows.stride) {
+    const int row = first + threadIdx.x / Stored::kRun, column = threadIdx.x % Stored::kRun * kChunkElements;
+    own_ = rows[row] + column;
+    valid_ = {valid.begin - row, valid.end - row};
+    width_ = width - column;
+  }
+
+  DEVICE void load(const Slab& slab) const {
+    for_own_rows<Stored, kThreads>(threadIdx.x, [&](int row, int chunk, int row_step) {
+      const Element* source = own_ + row_step * stride_;
 #pragma unroll
-    for (int step = 0; step < Stored::kChunks; step += Stored::kRun) {
-      Copy::chunk(slab.address(row, chunk, row_step, step), source + step * kChunkElements,
-                  step * kChunkElements < left);
-    }
-  });
-}
+      for (int step = 0; step < Stored::kChunks; step += Stored::kRun) {
+        Copy::chunk(slab.address(row, chunk, row_step, step), source + step * kChunkElements,
+                    valid_.contains(row_step) && step * kChunkElements < width_);
+      }
+    });
+  }
+
+  DEVICE void move_across() {
+    own_ += Slab::kWidth;
+    width_ -= Slab::kWidth;
+  }
+
+  DEVICE void move_down() {
+    own_ += Slab::kRows * stride_;
+    valid_ = {valid_.begin - Slab::kRows, valid_.end - Slab::kRows};
+  }
+
+ private:
+  const Element* own_;
+  i64 stride_;
+  Span valid_;
+  int width_;
+};
 
 // An operand is "by depth" if its rows run along the summed axis. The methods take a load(left, right), which
 // starts copying the next pair of slabs, if there is one, and says whether there was.

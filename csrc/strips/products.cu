@@ -13,11 +13,7 @@ using KeyProduct = BlockProduct<kColumns, false, true>;
 using QueryProduct = BlockProduct<kColumns, true, true>;
 static_assert(SHARED_BYTES >= greater(KeyProduct::kRingBytes, kWarps* KeyProduct::Staging::kBytes));
 
-// Moves on to a tile's next slab, and says if that was its last.
-DEVICE bool ends_tile(int& first) {
-  first = (first + kSlabDepth) % kTile;
-  return first == 0;
-}
+constexpr int kTileSlabs = kTile / kSlabDepth;
 
 DEVICE void write_key_gradient(const Strip& strip, const Walk::KeyWork& work, int part) {
   if (work.rows() <= 0) return;
@@ -32,15 +28,25 @@ DEVICE void write_key_gradient(const Strip& strip, const Walk::KeyWork& work, in
 
   const Walk walk(strip.args.backward, work);
   Walk::Step step = walk.first();
-  int query = 0;
+  int slab = 0;
+  SlabSource<KeyProduct::Left> weights;
+  SlabSource<KeyProduct::Right> queries;
   auto load = [&](KeyProduct::Left left, KeyProduct::Right right) {
     if (!walk.has(step)) return false;
-    const Weights& weights = strip.weights(work.stream, work.slot, step.head, step.tile);
-    load_slab(left, {(of_values ? weights.probabilities : weights.d_scores) + query, kTile}, 0, {0, kTile},
-              kSlabDepth);
-    load_slab(right, sequence.q_rows<const Element>(source, source_strides, step.head),
-              step.tile * kTile + query, {0, sequence.q_len}, width);
-    if (ends_tile(query)) step = walk.after(step);
+    if (slab == 0) {
+      const Weights& stored = strip.weights(work, step);
+      weights = {{of_values ? stored.probabilities : stored.d_scores, kTile}, 0, {0, kTile}, kTile};
+      queries = {sequence.q_rows<const Element>(source, source_strides, step.head),
+                 step.tile * kTile,
+                 {0, sequence.q_len},
+                 width};
+    }
+    weights.load(left);
+    queries.load(right);
+    weights.move_across();
+    queries.move_down();
+    slab = (slab + 1) % kTileSlabs;
+    if (slab == 0) step = walk.after(step);
     return true;
   };
   KeyProduct product;
@@ -66,16 +72,26 @@ DEVICE void add_to_query_sums(const Strip& strip, const Work<Along::kQueries, kT
   const Span stored = {args.first_slot - first_slot, args.first_slot + args.slots - first_slot};
   const TileWalk walk = TileWalk::over_keys(args.backward.map, sequence.batch, work.head, query_tile,
                                             sequence.keys_of(work.span()).tiles<kTile>().within(stored));
-  int tile = walk.first(), key = 0;
+  int tile = walk.first(), slab = 0;
   if (!walk.has(tile)) return;
 
-  const auto keys = from_column(KeySource{p, sequence, work.head / p.problem.group}.rows, column);
+  const auto rows = from_column(KeySource{p, sequence, work.head / p.problem.group}.rows, column);
+  SlabSource<QueryProduct::Left> weights;
+  SlabSource<QueryProduct::Right> keys;
   auto load = [&](QueryProduct::Left left, QueryProduct::Right right) {
     if (!walk.has(tile)) return false;
-    const Weights& weights = strip.weights(key_stream, first_slot + tile, work.head, query_tile);
-    load_slab(left, {weights.d_scores + key * kTile, kTile}, 0, {0, kSlabDepth}, kTile);
-    load_slab(right, keys, tile * kTile + key, sequence.keys, kHeadDim - column);
-    if (ends_tile(key)) tile = walk.after(tile);
+    if (slab == 0) {
+      const Weights& stored =
+          strip.weights(sequence, key_stream, first_slot + tile, tile * kTile, work.head, query_tile);
+      weights = {{stored.d_scores, kTile}, 0, {0, kTile}, kTile};
+      keys = {rows, tile * kTile, sequence.keys, kHeadDim - column};
+    }
+    weights.load(left);
+    keys.load(right);
+    weights.move_down();
+    keys.move_down();
+    slab = (slab + 1) % kTileSlabs;
+    if (slab == 0) tile = walk.after(tile);
     return true;
   };
   QueryProduct product;

@@ -30,23 +30,26 @@ struct Loader {
   Walk::Step step;
   const int kv_head = walk.kv_head(strip.p.problem);
   int slab = 0;
+  SlabSource<Product::Left> keys, queries;
 
   DEVICE bool operator()(Product::Left left, Product::Right right) {
     if (!walk.has(step)) return false;
     const Params& p = strip.p;
     const Sequence& sequence = work.sequence;
-    const auto load = [&](Rows<const Element> keys, Rows<const Element> queries, int column, int width) {
-      load_slab(left, from_column(keys, column), work.first, sequence.keys, width - column);
-      load_slab(right, from_column(queries, column), step.tile * kTile, {0, sequence.q_len}, width - column);
+    const auto begin = [&](Rows<const Element> rows, const void* data, const Strides& strides, int width) {
+      keys = {rows, work.first, sequence.keys, width};
+      queries = {sequence.q_rows<const Element>(data, strides, step.head),
+                 step.tile * kTile,
+                 {0, sequence.q_len},
+                 width};
     };
-    if (slab < kKeySlabs) {
-      load(KeySource{p, sequence, kv_head}.rows,
-           sequence.q_rows<const Element>(p.in.q, p.problem.q, step.head), slab * kSlabDepth, kHeadDim);
-    } else {
-      load(ValueSource{p, sequence, kv_head}.rows,
-           sequence.q_rows<const Element>(strip.g.d_out, strip.g.d_out_strides, step.head),
-           (slab - kKeySlabs) * kSlabDepth, kValueDim);
-    }
+    if (slab == 0) begin(KeySource{p, sequence, kv_head}.rows, p.in.q, p.problem.q, kHeadDim);
+    if (slab == kKeySlabs)
+      begin(ValueSource{p, sequence, kv_head}.rows, strip.g.d_out, strip.g.d_out_strides, kValueDim);
+    keys.load(left);
+    queries.load(right);
+    keys.move_across();
+    queries.move_across();
     // This slab is the first to be requested once every warp is done with the last step's terms.
     if (slab == kSlabsAhead)
       load_row_terms(terms_address(), strip.args.backward, sequence, step.head, step.tile);
@@ -85,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) strips_scores(const St
     gradient.recompute(scores, mixed);
     gradient.differentiate(scores, d_scores, Dropout(strip.p, work.sequence, step.head), strip.g.d_captured);
 
-    Weights& weights = strip.weights(work.stream, work.slot, step.head, step.tile);
+    Weights& weights = strip.weights(work, step);
     store(scores, weights.probabilities, product);
     store(d_scores, weights.d_scores, product);
   }

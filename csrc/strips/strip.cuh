@@ -36,10 +36,16 @@ struct Strip {
             int(args.first_slot + index / args.streams)};
   }
 
-  DEVICE Weights& weights(int key_stream, int key_slot, int head, int query_tile) const {
+  // `key` is the tile's first. A max_seqlen_q that is too small gives wrong numbers, but stays in bounds.
+  DEVICE Weights& weights(const Sequence& sequence, int key_stream, int key_slot, int key, int head,
+                          int query_tile) const {
     const i64 keys = (key_stream - args.first_stream) * args.slots + (key_slot - args.first_slot);
-    const i64 index = (keys * walked_heads + u32(head) % walked_heads) * g.query_tiles + query_tile;
-    return static_cast<Weights*>(args.weights)[index];
+    const u32 place = query_tile - sequence.queries_of({key, key + kTile}).tiles<kTile>().begin;
+    const i64 walk = keys * walked_heads + u32(head) % walked_heads;
+    return static_cast<Weights*>(args.weights)[walk * args.reach + lesser<u32>(place, args.reach - 1)];
+  }
+  DEVICE Weights& weights(const Walk::KeyWork& work, Walk::Step step) const {
+    return weights(work.sequence, work.stream, work.slot, work.first, step.head, step.tile);
   }
 };
 

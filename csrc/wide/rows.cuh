@@ -50,7 +50,10 @@ class RowWeights {
       Scores::each(
           [&](int r, int c) { scores.at(r, c) = keys[c] == kNoKey ? -infinity() : scores.at(r, c); });
     } else if (!ScoreMod<>::kIsIdentity || __any_sync(kAllLanes, at_edge)) {
-      apply_to_group(scores, p_, item_, first_row_, index);
+      each_of_group<Scores>(p_, item_, first_row_, index,
+                            [&](int r, int c, const auto& mod, ScoreIndex at, Span seen) {
+                              scores.at(r, c) = mod(scores.at(r, c), at, seen);
+                            });
     }
     softmax_.update(scores, rescale);
     if constexpr (kHasDropout) drop(scores, index);

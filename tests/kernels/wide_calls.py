@@ -120,8 +120,8 @@ def _with_nan_in_padding():
 # Long enough for csrc/strips/.
 IN_STRIPS = {
     "causal group": lambda: qkv(1, 2, 140, 140, 512, kv_heads=1) | {"causal": True},
-    "window": lambda: qkv(1, 1, 400, 400, 512) | {"window": (20, 0)},
-    "packed": lambda: packed([130, 0, 20], [140, 5, 133], 1, 512, value_dim=64, tail=2) | {"causal": True},
+    "window": lambda: qkv(1, 1, 400, 400, 512) | {"window": (20, 0), "q_offset": 7},
+    "packed": lambda: packed([130, 0, 70], [140, 5, 133], 1, 512, value_dim=64, tail=2) | {"causal": True},
     "padding mask": lambda: (
         qkv(2, 1, 65, 300, 64, value_dim=320)
         | {"mask": torch.arange(300) < torch.tensor([100, 290]).view(2, 1, 1, 1)}

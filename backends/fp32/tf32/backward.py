@@ -50,7 +50,7 @@ class Tf32Backward:
         )
         shared_bytes = tile.shared_bytes(call)
         self.variants = self._mask_map.variants | {
-            "prepare": self._layout.preparing(shared, call.head_dim),
+            **self._layout.variants(shared, call.head_dim),
             "backward": Variant(
                 "tf32/backward.cu", 32 * tile.warps, shared_bytes, defines, starts_early=True
             ),
@@ -67,4 +67,4 @@ class Tf32Backward:
         loaded["backward"].launch(by_key.blocks, self._pack(backward=owning_keys, d_bias=address(d_bias)))
         if d_bias is not None and tensors.bias is not None:
             d_bias = d_bias.sum_to_size(tensors.bias.shape)
-        return self._layout.gradients(tensors, buffers, d_bias)
+        return self._layout.gradients(loaded, tensors, buffers, d_bias)

@@ -1,0 +1,39 @@
+// Sums the parts of dK and dV, where a backward pass has split each group of query heads to make more blocks.
+// A thread takes one chunk of a row. It waits only for the kernel before it.
+#include "arch/convert.cuh"
+#include "arch/ptx.cuh"
+#include "attention/abi.cuh"
+
+namespace ad {
+
+constexpr int kPieceElements = sizeof(Chunk) / sizeof(Element);
+using Piece = Vector<Element, kPieceElements>;
+
+extern "C" __global__ void __launch_bounds__(THREADS) attention_sum_parts(const SumPartsArguments args) {
+  const bool of_keys = blockIdx.x < args.key_blocks;
+  const SummedSide side = of_keys ? args.k : args.v;
+  const u32 index = (of_keys ? blockIdx.x : blockIdx.x - args.key_blocks) * THREADS + threadIdx.x;
+  const u32 head_chunks = args.rows * side.row_chunks, stream = index / head_chunks,
+            place = index % head_chunks;
+  pdl_wait();
+  if (stream >= args.streams) return;
+
+  const Piece* first = static_cast<const Piece*>(side.parts) + u64(stream) * args.parts * head_chunks + place;
+  float sum[kPieceElements] = {};
+#pragma unroll 4
+  for (u32 part = 0; part < args.parts; ++part) {
+    const Piece piece = first[u64(part) * head_chunks];
+#pragma unroll
+    for (int i = 0; i < kPieceElements; ++i) sum[i] += to_float(piece.at[i]);
+  }
+
+  Piece total;
+#pragma unroll
+  for (int i = 0; i < kPieceElements; ++i) total.at[i] = from_float<Element>(sum[i]);
+  const Strides& s = side.strides;
+  const i64 row =
+      stream / args.heads * s.batch + stream % args.heads * s.head + place / side.row_chunks * s.row;
+  reinterpret_cast<Piece*>(static_cast<Element*>(side.sum) + row)[place % side.row_chunks] = total;
+}
+
+}  // namespace ad
