@@ -13,7 +13,7 @@ import torch
 
 import attn_dispatch
 from attn_dispatch.backends.flash import eight_bit
-from attn_dispatch.backends.flash.sm90 import widened
+from attn_dispatch.backends.flash.sm90 import scope, widened
 from attn_dispatch.backends.flash.wide import prefix
 
 from .contract.test_cache_prefill import LAYOUTS, prefill
@@ -44,6 +44,7 @@ def main():
     index, count = options.part
     attn_dispatch.configure(arch=options.arch)
     eight_bit.gains = lambda call: True
+    scope.too_small_for_dropout = lambda call: None
     for option_set in [*OPTION_SETS, *COVER, *OPTIONS_IN_8_BITS][index::count]:
         with attn_dispatch.configure(**option_set.settings):
             for seed in range(2):

@@ -35,7 +35,8 @@ _MOST_BLOCKS_OF_ROWS = 0.75  # For each multiprocessor.
 # Memory is fastest when a block reads aligned runs of this size, for which it takes up to so many heads.
 _RUN_BYTES, _MOST_HEADS = 256, 4
 _LINE_BYTES = 128
-_MANY_TURNS, _PLANES = 8, MASKS | {"bias"}
+# With these, many waves of blocks do better four at a time than two.
+_SLOW_TO_START, _MANY_WAVES = MASKS | {"bias"}, 8
 _BOUNDS = frozenset({"kv_starts", "q_offsets", "packed"})
 
 
@@ -71,24 +72,21 @@ def decode_tile(call: Call, element_bytes: int, heads: int) -> DecodeTile:
     waves = call.batch * call.kv_heads * small_tiles / call.device.multiprocessors
     # A few small tiles give more blocks, and so fewer parts to join, for the price of reading the keys again.
     rows = _WARP_ROWS if small_tiles == 1 or (small_tiles <= 3 and waves <= 1) else _most_rows(call)
+    shapes = _block_shapes(call, element_bytes, heads, waves * _WARP_ROWS / rows / heads)
+    tiles = [DecodeTile(rows, _TILE_KEYS, *shape) for shape in shapes]
+    return next(tile for tile in tiles if blocks_that_fit(tile.shared_bytes(call, element_bytes), call))
+
+
+def _block_shapes(call: Call, element_bytes: int, heads: int, waves: float) -> list[tuple[int, int, int]]:
+    """Return a DecodeTile's warps, stages and resident blocks, in order of preference."""
     stages = 2 if (call.head_dim + call.value_dim) * element_bytes >= 512 else 3
     large, small = [(8, stages, 1), (8, 2, 1)], [(4, 3, 2), (4, 2, 2), (2, 2, 2)]
     if call.device.arch < 80:  # A copy through registers is over when it returns, so a ring gains nothing.
         large, small = [(8, 1, 1)], [(4, 1, 2), (2, 1, 2)]
-    # Where blocks follow each other, two at a time hide each other's start and end.
-    turns = waves * _WARP_ROWS / rows / heads
-    shapes = small if turns >= 2 else large + small
-    # Four do it better, which shows where a bias or a mask makes each block slow to start.
-    if (
-        turns >= _MANY_TURNS
-        and heads == 1
-        and stages == 2
-        and call.device.arch >= 80
-        and not _PLANES.isdisjoint(call.features)
-    ):
-        shapes = [(2, 2, 4)]
-    tiles = [DecodeTile(rows, _TILE_KEYS, *shape) for shape in shapes]
-    return next(tile for tile in tiles if blocks_that_fit(tile.shared_bytes(call, element_bytes), call))
+    elif waves >= _MANY_WAVES and heads == 1 and stages == 2 and not _SLOW_TO_START.isdisjoint(call.features):
+        small = [(2, 2, 4)]
+    # Where blocks follow each other, several at a time hide each other's start and end.
+    return small if waves >= 2 else large + small
 
 
 def block_heads(call: Call, t: Tensors) -> int:

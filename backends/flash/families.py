@@ -35,7 +35,7 @@ def _against_sm90_forward(call: Call, t: Tensors) -> str | None:
         return _against_wide_heads_on_sm90(call, t)
     tile_heads = few_queries.share_work(call, t).heads
     if decode.objection(call, t):
-        return scope.too_short(call) if tile_heads == 1 else None
+        return scope.too_small_for_dropout(call) or (scope.too_short(call) if tile_heads == 1 else None)
     # Either kernel is bound by its reads of the keys.
     decode_reads = call.batch * decode.tiles_of_group(call)
     if scope.copies_rows(t) and (call.q_len <= MAX_QUERIES or decode_reads <= call.batch):

@@ -1,8 +1,9 @@
 // Makes dV = P^T dO and dK = dS^T Q for one strip of keys, and adds dS K to the sums of dQ; see strip.cuh.
 //
 // Tiling: a block makes kColumns columns of one gradient, for a tile of keys or of queries. Those for keys
-// come first. A launch adds to each sum of dQ once, so the pass is deterministic. Waits: the block syncs once
-// for each slab.
+// come first. A launch adds to each sum of dQ once, so the pass is deterministic.
+//
+// Waits: the block syncs once for each slab.
 #include "strips/strip.cuh"
 
 namespace ad {
@@ -11,7 +12,8 @@ constexpr int kColumns = DEPTH_MULTIPLE, kKeyParts = kDepth / kColumns, kValuePa
 
 using KeyProduct = BlockProduct<kColumns, false, true>;
 using QueryProduct = BlockProduct<kColumns, true, true>;
-static_assert(SHARED_BYTES >= greater(KeyProduct::kRingBytes, kWarps* KeyProduct::Staging::kBytes));
+// In the end, dK and dV are written through the ring.
+static_assert(SHARED_BYTES >= KeyProduct::kRingBytes && SHARED_BYTES >= kWarps * KeyProduct::Staging::kBytes);
 
 constexpr int kTileSlabs = kTile / kSlabDepth;
 

@@ -76,6 +76,9 @@ CASES = {
         with_lengths([1500, 900, 1203], q_len=3)
         | {"kv_starts": torch.tensor([333, 899, 0]), "causal": True, "sinks": randn(4, grad=False)}
     ),
+    "many waves of rows with a bias": lambda: (
+        cache(1100, 70, heads=2, kv_heads=1, dim=128) | {"bias": randn(1100, 2, 1, 70, grad=False)}
+    ),
     "a window": lambda: with_lengths([2000, 100, 1300]) | {"window": (700, 0)},
     "pages": lambda: in_pages(with_lengths([1200, 5, 2000])),
     "packed, with a sequence of no queries": lambda: (

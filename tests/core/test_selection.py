@@ -222,3 +222,13 @@ def test_explain_names_the_kernels_and_why_others_lost(arch, q_len, grad, kernel
     assert [name for name, reason in explanation.kernels.items() if reason is None] == kernels
     assert f"kernel {kernels[0]} runs" in repr(explanation)
     assert ("kernel sm90/forward runs on sm_90 alone" in repr(explanation)) == (arch == "sm_80")
+
+
+@pytest.mark.parametrize(
+    ("batch", "dropout_p", "kernel"),
+    [(1, 0.1, "sm80/forward"), (64, 0.1, "sm90/forward"), (1, 0, "sm90/forward")],
+)
+def test_only_small_calls_with_dropout_leave_hoppers_forward_kernel(batch, dropout_p, kernel):
+    q = torch.empty(batch, 8, 256, 64, dtype=torch.float16, device="meta")
+    with configure(arch="sm_90", priority=["flash"]):
+        assert explain(q, q, q, dropout_p=dropout_p).kernel == kernel

@@ -243,6 +243,7 @@ def explained(arch, heads, q_len, dim, value_dim, grad=False, dtype=BF16, **opti
 
 
 LISTS = {"kv_indices": torch.empty(8, 1, 1, 2048, dtype=torch.int32, device="meta")}
+TRAINED_BIAS = torch.empty(4096, 4096, dtype=BF16, device="meta", requires_grad=True)
 INT8 = {"dtype": torch.int8, "k_scale": 0.1, "v_scale": 0.1}
 
 
@@ -259,6 +260,7 @@ INT8 = {"dtype": torch.int8, "k_scale": 0.1, "v_scale": 0.1}
         ((90, 8, 4096, 512, 512), {"grad": True}, ["sm90/forward", "strips/products"]),
         ((86, 8, 4096, 512, 512), {"grad": True}, ["wide/mma", "strips/products"]),
         ((86, 8, 64, 512, 512), {"grad": True}, ["wide/mma", "sm80/backward"]),
+        ((90, 8, 4096, 512, 512), {"grad": True, "bias": TRAINED_BIAS}, ["sm90/forward", "sm80/backward"]),
     ],
 )
 def test_explain_names_the_kernels(sizes, options, kernels):

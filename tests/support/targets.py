@@ -14,6 +14,7 @@ from attn_dispatch._contract.tolerance import judge
 from attn_dispatch._selection import registry
 from attn_dispatch.backends.flash import eight_bit
 from attn_dispatch.backends.flash.short import gains
+from attn_dispatch.backends.flash.sm90 import scope
 
 from .. import emulator
 from .cases import case
@@ -58,7 +59,7 @@ def in_float16(arguments):
 
 @contextlib.contextmanager
 def short_kernels(wanted):
-    """Give flash's kernels for short sequences every call that they can serve, or none."""
+    """Give flash's kernels for small calls all that they can serve, or leave those to the usual ones."""
 
     def forget_routes():
         for changed in registry.on_change:
@@ -70,6 +71,8 @@ def short_kernels(wanted):
             stack.enter_context(
                 mock.patch.object(gains, name, return_value=None if wanted else "is left out")
             )
+        if not wanted:
+            stack.enter_context(mock.patch.object(scope, "too_small_for_dropout", return_value=None))
         forget_routes()
         yield
 

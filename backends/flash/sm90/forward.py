@@ -49,7 +49,7 @@ class Sm90Forward(ForwardPass):
             tile = hopper_tile(call, width, sharing != ALONE, can_stage(t.bias) and not copies_rows(t))
         head_rows, box_keys = tile.queries // sharing.heads, _box_keys(t, tile)
         schedule = forward_schedule(call, t, head_rows, sharing.heads)
-        self._grid = PersistentGrid(call, schedule.blocks * sharing.parts)
+        self._grid = PersistentGrid(call, schedule.blocks * sharing.parts, walk_keys=True)
         self._parts = lay_out_parts(call, sharing.parts)
         self._merges = sharing.parts > 1
         self._mask_map = map_masks(call, t, head_rows, tile.keys, reads=PACKED_KEYS)

@@ -6,7 +6,6 @@ from ...kernels.schedule import (
     EVEN_WAVES,
     KEY_SECTIONS,
     MIB,
-    QUERY_SECTIONS,
     Schedule,
     Sections,
     key_schedule,
@@ -18,6 +17,8 @@ from ...kernels.schedule import (
 # multiprocessor, or its longest start late, and run on while the rest of the GPU is idle. Items that walk
 # several heads get fewer, since they drift apart, and then hold more of the cache.
 _LAST_WAVES, _LAST_WAVES_OF_GROUPS = 2, 1.5
+# Short items leave a short end, and the forward pass loses more where their last section outgrows the cache.
+_SHORT_KEYS, _LAST_WAVES_IF_SHORT = 2048, 1
 # The backward pass is fast enough to wait for the sums of dQ, so it gains from narrow sections. Under a
 # diagonal, very narrow ones leave long items for the end.
 _EVEN_ROOM, _DIAGONAL_ROOM = 3 * MIB, 12 * MIB
@@ -26,8 +27,9 @@ _NARROW_KEYS, _NARROW_WAVES = 64, 6
 
 
 def forward_schedule(call: Call, t: Tensors, tile: int, tile_heads: int) -> Schedule:
-    sections = Sections(QUERY_SECTIONS.room, 0, _LAST_WAVES if _has_diagonal(call, t) else 0)
-    return query_schedule(call, t, tile, tile_heads, sections)
+    """Take one key head at a time, whose keys then come from memory once."""
+    waves = _LAST_WAVES_IF_SHORT if call.kv_len <= _SHORT_KEYS else _LAST_WAVES
+    return query_schedule(call, t, tile, tile_heads, Sections(0, 0, waves if _has_diagonal(call, t) else 0))
 
 
 def backward_schedule(call: Call, t: Tensors, tile: int) -> Schedule:
