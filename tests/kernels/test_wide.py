@@ -243,7 +243,7 @@ def explained(arch, heads, q_len, dim, value_dim, grad=False, dtype=BF16, **opti
 
 
 LISTS = {"kv_indices": torch.empty(8, 1, 1, 2048, dtype=torch.int32, device="meta")}
-TRAINED_BIAS = torch.empty(4096, 4096, dtype=BF16, device="meta", requires_grad=True)
+TRAINED_BIAS = torch.empty(1, 1, 4096, 4096, dtype=BF16, device="meta", requires_grad=True)
 INT8 = {"dtype": torch.int8, "k_scale": 0.1, "v_scale": 0.1}
 
 
