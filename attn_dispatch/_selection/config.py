@@ -106,6 +106,15 @@ class Config(BaseSettings):
     log: _Log = "off"
     cache_dir: _Folder = Field(default_factory=lambda: platformdirs.user_cache_path("attn_dispatch", False))
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Give a Config that an earlier release pickled the defaults of the settings added since."""
+        stored = state["__dict__"]
+        values = {
+            name: stored[name] if name in stored else field.get_default(call_default_factory=True)
+            for name, field in type(self).model_fields.items()
+        }
+        super().__setstate__(state | {"__dict__": values})
+
     @field_validator("*", mode="before")
     @classmethod
     def _within_limits(cls, value: Any, info: ValidationInfo) -> Any:

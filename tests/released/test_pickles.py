@@ -15,3 +15,9 @@ def test_public_names_and_their_values_load():
     assert explanation.backend == "math"
     assert "chosen by" in repr(explanation)
     assert counters["math"].calls == 0
+
+
+def test_a_config_gains_the_settings_added_since():
+    config = pickle.loads((DATA / "public.pickle").read_bytes())[1]
+    assert config == attn_dispatch.Config(rules=config.rules, cache_dir="/kernels")
+    assert config.precision == "exact"
