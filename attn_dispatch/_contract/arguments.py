@@ -73,7 +73,8 @@ class Keywords(TypedDict, total=False):
         '`"bshd"` swaps the middle axes of `q`, `k`, `v` and the output',
         one_of("'bhsd' or 'bshd'", "bhsd", "bshd"), default="bhsd", feature=None)]
     q_offset: Annotated[int | Tensor | None, Argument(
-        "An int or `(B,)`. If `None`, the last query lines up with each row's last valid key",
+        "An int or `(B,)`. If `None`, the last query lines up with each row's last valid key, "
+        "except in padded self-attention, where it is 0",
         POSITION, INDICES, feature="q_offsets")]
     kv_starts: Annotated[Tensor | None, Argument("`(B,)`: each row's first valid key", tensor=INDICES)]
     kv_lens: Annotated[Tensor | None, Argument("`(B,)`: where each row's valid keys end", tensor=INDICES)]
@@ -193,6 +194,11 @@ DEFAULT_OPTIONS["batch_invariant"] = None
 INVARIANCE_WISH = "batch invariant"
 DEFAULT_OPTIONS["block_size"] = None  # Only a call with a block_mask pays for the row's default.
 DEFAULT_OPTIONS["trained"] = None  # A bit for each captured tensor that needs a gradient, if any does.
+# Makes q_offset 0 if there are as many queries as keys. It is a flag, which describe() resolves, because a
+# traced graph does not know its sizes. Graphs from earlier releases lack it, and so keep their meaning.
+DEFAULT_OPTIONS["padded_if_square"] = None
+# A keyword of the drop-ins: line the last query up with the last valid key whatever the sizes.
+BOTTOM_RIGHT_WISH = "bottom right"
 
 
 def trained_names(bits: int | None) -> tuple[str, ...]:

@@ -262,6 +262,8 @@ _field_values = operator.attrgetter(*(field.name for field in fields(Call)))
 def with_key_length(call: Call, t: Tensors, options: Options, kv_len: int) -> Call | None:
     """Describe a dense call that differs from `call` in its length and q_offset, unless its kind does too."""
     q_offset, left, right, positional = _positions(t, options, call.q_len, kv_len)
+    if (q_offset is None) != (call.q_offset is None):
+        return None
     for name, present in positional.items():
         if present != (name in call.features):
             return None
@@ -277,6 +279,8 @@ def _positions(
     q_offset = 0 if options.causal == "top_left" else options.q_offset
     if q_offset is not None:
         q_offset = int(q_offset)
+    elif options.padded_if_square and q_len == kv_len:
+        q_offset = 0
     elif t.q_offset is None and t.kv_lens is None and t.cu_seqlens_q is None:
         q_offset = kv_len - q_len
     left = right = None

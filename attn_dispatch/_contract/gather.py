@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import log
-from .arguments import ARGUMENTS, CAPTURED, DEFAULT_OPTIONS, INVARIANCE_WISH, Options, Tensors
+from .arguments import (
+    ARGUMENTS,
+    BOTTOM_RIGHT_WISH,
+    CAPTURED,
+    DEFAULT_OPTIONS,
+    INVARIANCE_WISH,
+    Options,
+    Tensors,
+)
 from .autocast import any_autocast
 from .call import accumulator_dtype
 from .errors import unknown_word
@@ -37,9 +45,10 @@ def gather(
     options = {**DEFAULT_OPTIONS, "deterministic": deterministic, "by_token": by_token}
     for name, value in given.items():
         if name not in ARGUMENTS:
-            if name != INVARIANCE_WISH:
+            if name == INVARIANCE_WISH:
+                options["batch_invariant"] = True
+            elif name != BOTTOM_RIGHT_WISH:
                 raise TypeError(f"attention(): {unknown_word('argument', name, ARGUMENTS)}")
-            options["batch_invariant"] = True
             continue
         argument = ARGUMENTS[name]
         if argument.scalar is not None:
@@ -57,6 +66,8 @@ def gather(
         if not isinstance(q, Tensor):
             reject("q", type(q).__name__, "a tensor")
         tensors.update(trace(options, q, traced))
+    if "kv_lens" in tensors and BOTTOM_RIGHT_WISH not in given and _may_be_padded(tensors, options, traced):
+        options["padded_if_square"] = True
 
     for name, tensor in list(tensors.items()):
         if isinstance(tensor, Tensor) and tensor.requires_grad and torch.is_grad_enabled():
@@ -75,6 +86,27 @@ def gather(
     if traced:
         return Tensors(*fields), Options(*options.values())
     return new_tuple(Tensors, fields), new_tuple(Options, options.values())
+
+
+def _may_be_padded(tensors: dict[str, Any], options: dict[str, Any], traced: bool) -> bool:
+    """Tell whether a call with kv_lens is padded self-attention if it has as many queries as keys."""
+    if options["q_offset"] is not None or any(
+        x in tensors for x in ("q_offset", "cu_seqlens_q", "block_table")
+    ):
+        return False
+    q = tensors["q"]
+    if traced and isinstance(q, Tensor) and q.dim() == 4:
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+        # With one query both meanings agree, and a decoding graph keeps the operator's cheaper overload.
+        if statically_known_true(q.shape[1 if options["layout"] == "bshd" else 2] == 1):
+            return False
+    by_position = ("window", "score_mod", "mask_mod")
+    return (
+        options["causal"] is True
+        or "alibi_slopes" in tensors
+        or any(options[x] is not None for x in by_position)
+    )
 
 
 def _warn_of_constant(name: str) -> None:

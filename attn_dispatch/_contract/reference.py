@@ -112,17 +112,19 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> tuple[Tensor,
     (batch, heads, q_len, dim), kv_len = q.shape, k.shape[2]
     wide = torch.promote_types(q.dtype, torch.float32)
 
-    def per_row(name: str, default: Any) -> Tensor:
-        value: Any = options.get(name, default)
+    def per_row(value: Any) -> Tensor:
         if isinstance(value, torch.SymInt):  # as_tensor() would fix it at the traced value.
             value = torch.zeros((), dtype=torch.int64, device=q.device) + value
         return torch.as_tensor(value, device=q.device).reshape(-1, 1, 1, 1).long()
 
     key = torch.arange(kv_len, device=q.device)
-    end = per_row("kv_lens", kv_len)
-    offset = per_row("q_offset", 0 if options.get("causal") == "top_left" else end - q_len)
+    end = per_row(options.get("kv_lens", kv_len))
+    offset = end - q_len
+    if options.get("padded_if_square", "cu_seqlens_q" not in options and "block_table" not in options):
+        offset = offset * (per_row(q_len) != per_row(kv_len))
+    offset = per_row(options.get("q_offset", 0 if options.get("causal") == "top_left" else offset))
     position = torch.arange(q_len, device=q.device)[:, None] + offset
-    visible = (key >= per_row("kv_starts", 0)) & (key < end)
+    visible = (key >= per_row(options.get("kv_starts", 0))) & (key < end)
     valid, group = visible.transpose(2, 3), heads // max(int(k.shape[1]), 1)
     if "kv_indices" in options:
         listed = listed_keys(options["kv_indices"], kv_len).expand(-1, k.shape[1], -1, -1)

@@ -28,5 +28,6 @@ def in_standard_operators(t: Tensors, options: Options) -> tuple[Tensor, Tensor]
     if options.score_mod or options.mask_mod:
         raise UnsupportedError("score_mod and mask_mod can't be exported to ONNX; give a bias and a mask")
     arguments = options._asdict() | {name: x for name, x in t._asdict().items() if x is not None}
+    arguments["padded_if_square"] = bool(options.padded_if_square)
     out, lse = reference(accumulator_dtype(t.q.dtype), **arguments)
     return out.to(t.q.dtype), lse

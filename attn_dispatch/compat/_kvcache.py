@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._api import attention
 from .._contract.append import Append, Step
-from .._contract.arguments import INVARIANCE_WISH
+from .._contract.arguments import BOTTOM_RIGHT_WISH, INVARIANCE_WISH
 from .._contract.call import accumulator_dtype
 from .._contract.kinds import INDEX_DTYPES
 from .._contract.loose import as_int
@@ -92,6 +92,7 @@ def flash_attn_with_kvcache(
         else:
             q, lengths, q_offset = _step_in_torch(t, step, q, _lengths_before(t, length))
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options[BOTTOM_RIGHT_WISH] = True
     if num_splits == 1:
         options[INVARIANCE_WISH] = True
     return attention(

@@ -181,6 +181,9 @@ class Problem:
             options["mask"] = self._kept[:, None]
         elif self.lens is not None:
             options |= {"mask": key < self.lens[batch]} if w.mask else {"kv_lens": self.lens}
+            by_position = w.causal is True or (w.window is not None and not w.causal)
+            if by_position and not w.mask and w.q[2] == w.kv[1]:  # A workload's queries end with its keys.
+                options["q_offset"] = self.lens - w.q[2]
         return options
 
 
