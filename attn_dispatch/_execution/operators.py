@@ -174,7 +174,7 @@ def _forward_with_autograd(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
         raise UnsupportedError("a compiled or exported attention() has no forward-mode derivative")
     if torch._C._len_torch_dispatch_stack():
         teach_flop_counters()
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments):
         return _Differentiable.apply(keys, *arguments)  # type: ignore[no-untyped-call]
     return _below_autograd(keys, arguments)
 
