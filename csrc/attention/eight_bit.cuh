@@ -211,7 +211,7 @@ class RoughWeights {
       if (c % 2 == 0)
         high_[r] = greatest(x.sums.at(r, c), x.sums.at(r, c + 1), c ? high_[r] : x.sums.at(r, c));
     });
-    bool calm = true;
+    bool calm = !softmax.is_test_due();
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       top_[r] = fmaf(float(high_[r]), x.slope[r], x.base[r]);
@@ -223,7 +223,9 @@ class RoughWeights {
   // As OnlineSoftmax::update(), which takes the tiles that the bits can't hold.
   template <class Packed, class Rescale>
   DEVICE void update(Packed& packed, Rescale rescale) const {
-    if (!calm_) {
+    if (calm_) {
+      softmax_.skip_tile();
+    } else {
       if (!fits()) {
         Scores scores = as_floats(x_);
         softmax_.update(scores, rescale);

@@ -90,11 +90,12 @@ DEVICE void quantize_keys(const EightBit& e, u32 image, const KeySource& keys, i
   }
 }
 
-// Rounds a scale up to a power of 16, which float8 has the range for. Most tiles then have the same one,
-// 1/16, and Hopper sums a run of those in one go.
+// Rounds a tile's scale up to a power of 16, so that most tiles have the same one, 1/16, and Hopper can sum a
+// run of them in one accumulator. A tile with outliers needs all of float8's range, and gets a power of 2.
 DEVICE float coarse(float scale) {
-  constexpr u32 kStep = 4 << 23, kAnchor = 127 << 23, kBelow = kAnchor % kStep;
-  const u32 bits = (__float_as_uint(scale) - kBelow + kStep - 1) / kStep * kStep + kBelow;
+  constexpr u32 kOne = 127 << 23;
+  const u32 below_step = ((scale > 1 ? 1 : 4) << 23) - 1;
+  const u32 bits = ((__float_as_uint(scale) - kOne + below_step) & ~below_step) + kOne;
   return scale < infinity() ? __uint_as_float(bits) : scale;
 }
 

@@ -40,11 +40,19 @@ DEVICE float probability(const Problem& s, float score, float reference, float l
 // tiles rescale nothing. The shift is the rounded product of reference and scale, and its rounding error
 // multiplies all of a row's weights alike. Where that error could be large, the row is `huge`: its shift is
 // 0, and the kernel subtracts pivot() from its scores first.
+//
+// float8 weights span only 18 powers of two, so after one heavy key, such as an attention sink, all later
+// weights would round to zero. There the reference also moves down, when a whole tile lies far below it.
 struct RowSoftmax {
   // Weights stay under 2^8, which float16 holds with ease, or under float8's 448.
   static constexpr float kHeadroom = kFloat8Values ? 8.75f : 8;
-  // float8 has little range, so the reference's own weight is near its top: 2^kLift.
-  static constexpr float kLift = kFloat8Values ? 7 : 0;
+  // The reference's own weight is 2^kLift. For float8 that is 112, which it holds exactly, and at which
+  // RoughWeights agrees with the true exponential. So a row's heaviest key is not rounded.
+  static constexpr float kLift = kFloat8Values ? 6.807355f : 0;
+  // A tile whose largest weight is under 2^kFaint lowers the reference to kDropMargin above its own maximum,
+  // in base-2 exponents. It does not once a lane's sum has reached kLargeSum: what float8 then loses is
+  // negligible, and the accumulators can't overflow.
+  static constexpr float kFaint = -2, kDropMargin = 2, kLargeSum = 1 << 24;
   static constexpr float kHuge = 1 << 20;
   // A finite maximum, under which parts with no keys get a factor of zero.
   static constexpr float kLowest = -0x1.fffffep127f;
@@ -64,10 +72,23 @@ struct RowSoftmax {
     return is_huge(scale) || fmaf(maximum, scale, -shift(scale)) > kHeadroom;
   }
 
-  // Returns the factor by which everything summed so far must shrink. `sum` is already done.
-  DEVICE float move_to(float maximum, float scale) {
+  // Whether this lane's scores, which reach `maximum`, call for a lower reference.
+  DEVICE bool is_faint(float maximum, float scale) const {
+    return (fmaf(maximum, scale, -shift(scale)) < kFaint) & (sum < kLargeSum);
+  }
+
+  // The reference for a faint tile. It stops where the row's sum would be 8 * kLargeSum, so that one of the
+  // four lanes that share the sum is then past the limit.
+  DEVICE float lowered(float maximum, float row_sum, float scale) const {
+    const float inverse = __fdividef(1, scale), room = __log2f(8 * kLargeSum) - __log2f(row_sum);
+    return fmaxf(fmaf(kDropMargin, inverse, maximum), fmaf(-room, inverse, reference));
+  }
+
+  // Both return the factor by which to rescale everything summed so far. They rescale `sum` themselves.
+  DEVICE float move_to(float maximum, float scale) { return set_reference(fmaxf(reference, maximum), scale); }
+  DEVICE float set_reference(float target, float scale) {
     const RowSoftmax old = *this;
-    reference = fmaxf(reference, maximum);
+    reference = target;
     const float gap = old.reference == -infinity() ? old.reference : old.reference - reference;
     const float factor = fast_exp2(fmaf(gap, scale, rounding(scale) - old.rounding(scale)));
     sum *= factor;
@@ -104,7 +125,7 @@ class OnlineSoftmax {
 
   DEVICE explicit OnlineSoftmax(const Problem& s) : scale_(exponent_scale(s)) {}
 
-  // Turns a tile's scores into weights, in place. If the output summed so far must shrink, it first calls
+  // Turns a tile's scores into weights, in place. If the output so far needs rescaling, it first calls
   // rescale() with a factor for each of the lane's rows.
   template <class Rescale>
   DEVICE void update(Scores& scores, Rescale rescale) {
@@ -161,6 +182,11 @@ class OnlineSoftmax {
   DEVICE void follow_maxima(const float (&top)[kLaneRows], Rescale rescale) {
     follow_maxima(top, rescale, [] {});
   }
+  // Testing every tile for faint rows would add a tenth to the main loop's instructions. So only tiles 1, 2,
+  // 4, 8 and so on after a move are tested, and the faint tiles missed never outnumber the others before
+  // them. A kernel may call skip_tile() in place of follow_maxima() if no test is due and no row must move.
+  DEVICE bool is_test_due() const { return kFloat8Values && (age_ & (age_ - 1)) == 0; }
+  DEVICE void skip_tile() { ++age_; }
   DEVICE bool is_settled() const { return settled_; }
   DEVICE float scale() const { return scale_; }
   DEVICE RowSoftmax& row(int r) { return row_[r]; }
@@ -199,6 +225,12 @@ class OnlineSoftmax {
   }
 
  private:
+  // Has the bit of a quad's first lane set if row r is faint in the whole quad.
+  DEVICE u32 faint_quads(int r, float top) const {
+    const u32 lanes = __ballot_sync(kAllLanes, row_[r].is_faint(top, scale_)), pairs = lanes & lanes >> 1;
+    return pairs & pairs >> 2 & 0x11111111;
+  }
+
   template <class Rescale>
   DEVICE void track_maxima(Scores& scores, Rescale rescale) {
     float top[kLaneRows] = {};
@@ -214,15 +246,30 @@ class OnlineSoftmax {
     bool moves = false;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) moves |= row_[r].must_move(top[r], scale_);
+    if constexpr (kFloat8Values) {
+      if (is_test_due()) {
+#pragma unroll
+        for (int r = 0; r < kLaneRows; ++r) moves |= faint_quads(r, top[r]) != 0;
+      }
+      ++age_;
+    }
     if (!__any_sync(kAllLanes, moves)) return;
+    if constexpr (kFloat8Values) age_ = 1;
 
     float factor[kLaneRows];
     bool huge = false, pivots = false;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       const float maximum = Scores::row_max(top[r]);
-      const bool stays = kRowsApart && !row_[r].must_move(maximum, scale_);
-      factor[r] = row_[r].move_to(stays ? -infinity() : maximum, scale_);
+      if constexpr (kFloat8Values) {
+        const bool faint = faint_quads(r, top[r]) >> (lane_index() & ~3) & 1;
+        const bool drops = faint && maximum != -infinity() && !row_[r].is_huge(scale_);
+        const float lower = row_[r].lowered(maximum, Scores::row_sum(row_[r].sum), scale_);
+        factor[r] = row_[r].set_reference(drops ? lower : fmaxf(row_[r].reference, maximum), scale_);
+      } else {
+        const bool stays = kRowsApart && !row_[r].must_move(maximum, scale_);
+        factor[r] = row_[r].move_to(stays ? -infinity() : maximum, scale_);
+      }
       huge |= row_[r].is_huge(scale_);
       pivots |= row_[r].pivot(scale_) != 0;
     }
@@ -249,6 +296,7 @@ class OnlineSoftmax {
   // These two are for update_speculatively().
   float last_shift_[kLaneRows] = {};
   bool climbs_ = false;
+  u32 age_ = 0;  // With float8 weights, how many tiles ago the references last moved.
 };
 
 }  // namespace ad

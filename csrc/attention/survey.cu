@@ -1,9 +1,8 @@
-// Finds the ChannelTerms of 8-bit products, from a sample of the tokens. Any terms would give the right
-// result, since the scales that guard each type's range are found later, from all tokens. Good ones round
-// less.
+// Finds the ChannelTerms of 8-bit products (each channel's mean and size) from a sample of the tokens. The
+// terms affect only the rounding error: the scales that prevent overflow are found later, from all tokens.
 //
 // Tiling: a block takes one key head of one sequence, and a thread eight channels of some samples.
-// Waits: the block syncs twice for each mean that it takes.
+// Waits: the block syncs three times to drop a sample's outliers, and twice for each mean that it takes.
 #include "attention/eight_bit.cuh"
 #include "attention/kv_source.cuh"
 
@@ -12,8 +11,14 @@ namespace ad {
 constexpr int kSamples = 128;
 constexpr int kRowThreads = kHeadDim / kChunkElements, kRowsAtOnce = kThreads / kRowThreads;
 static_assert(kHeadDim == kValueDim && kRowThreads <= kWarpSize && kSamples % kRowsAtOnce == 0);
-// A channel counts as at least this share of the average one, since the sample may have missed its peaks.
-constexpr float kLeastKeyShare = 0x1p-4f, kLeastValueShare = 0x1p-8f;
+// Each channel's size is raised by this share of the average size, since the sample may have missed its
+// peaks.
+constexpr float kLeastKeyShare = 0.5f, kLeastValueShare = 0x1p-8f;
+// A token is left out if its L1 norm is over this many times the median token's.
+constexpr float kOutlierRatio = 2;
+// A channel of V is centred only if its mean is this many times its mean absolute deviation, which is half a
+// standard deviation of normal values, and over five times the noise of the sample's mean.
+constexpr float kLeastValueMean = 0.625f;
 
 using Channels = Vector<float, kChunkElements>;
 static_assert(SHARED_BYTES >= kThreads * sizeof(Channels));
@@ -35,6 +40,44 @@ class Sample {
     }
   }
 
+  // A few huge tokens would decide the means, although they may be hidden or get no attention. Tokens that
+  // are all zeros or not finite are left out too. Call this before taking any mean.
+  DEVICE void drop_outliers() {
+    // Each token's norm, and then the median. Those left out from the start have an infinite one.
+    float* norms = &shared_at<float>(shared_base());
+    float own[kOwn];
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      float sum = 0;
+#pragma unroll
+      for (int c = 0; c < kChunkElements; ++c) sum += fabsf(at(i, c)) / kHeadDim;
+      sum = RowLanes<kRowThreads - 1>::row_sum(sum);
+      own[i] = sum > 0 ? sum : infinity();
+      if (first_channel() == 0) norms[i * kRowsAtOnce + threadIdx.x / kRowThreads] = own[i];
+    }
+    __syncthreads();
+    if (threadIdx.x < kSamples) {
+      const float norm = norms[threadIdx.x];
+      int rank = 0, finite = 0;
+      for (int n = 0; n < kSamples; ++n) {
+        rank += (norms[n] < norm) | ((norms[n] == norm) & (n < threadIdx.x));
+        finite += norms[n] < infinity();
+      }
+      if (rank == finite / 2) norms[kSamples] = norm;
+    }
+    __syncthreads();
+    const auto is_kept = [median = norms[kSamples]](float norm) {
+      return (norm < infinity()) & (norm <= kOutlierRatio * median);
+    };
+    int count = 0;
+    for (int n = 0; n < kSamples; n += kWarpSize)
+      count += __popc(__ballot_sync(kAllLanes, is_kept(norms[n + lane_index()])));
+    share_ = 1.f / greater(count, 1);
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) kept_ |= is_kept(own[i]) << i;
+  }
+
   DEVICE Channels mean() const {
     return mean_of([](float x, int) { return x; });
   }
@@ -45,15 +88,15 @@ class Sample {
  private:
   static constexpr int kOwn = kSamples / kRowsAtOnce;
 
-  // What is not finite counts as zero, so that it spoils only the tile that it lies in.
+  DEVICE float at(int i, int c) const { return from_bits<Element>(chunks_[i].word[c / 2] >> c % 2 * 16); }
+
   template <class Term>
   DEVICE Channels mean_of(Term term) const {
     Channels sum = {};
 #pragma unroll
     for (int n = 0; n < kOwn * kChunkElements; ++n) {
-      const int c = n % kChunkElements;
-      const float x = term(from_bits<Element>(chunks_[n / kChunkElements].word[c / 2] >> c % 2 * 16), c);
-      sum.at[c] += fabsf(x) < infinity() ? x / kSamples : 0;
+      const int i = n / kChunkElements, c = n % kChunkElements;
+      if (kept_ >> i & 1) sum.at[c] += term(at(i, c), c) * share_;
     }
     Channels* parts = &shared_at<Channels>(shared_base());
     __syncthreads();
@@ -69,15 +112,22 @@ class Sample {
   }
 
   Chunk chunks_[kOwn];
+  u32 kept_ = 0;     // A bit for each of chunks_.
+  float share_ = 0;  // Of each kept token in a mean.
 };
 
-// Over all channels. One stands in for nothing.
+// The average over all channels, or 1 if they are all zero.
 DEVICE float average(const Channels& sizes) {
   float sum = 0;
 #pragma unroll
   for (const float size : sizes.at) sum += size / kHeadDim;
   sum = reduce_lanes<kRowThreads - 1>(sum, [](float a, float b) { return a + b; });
   return sum > 0x1p-100f ? sum : 1;
+}
+
+DEVICE float with_mantissa_of(float source, float x) {
+  constexpr u32 kMantissa = (1 << 23) - 1;
+  return __uint_as_float((__float_as_uint(x) & ~kMantissa) | (__float_as_uint(source) & kMantissa));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_survey(const QuantizeKeysArguments args) {
@@ -88,14 +138,17 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_survey(const Qua
   const int kv_head = blockIdx.x % s.kv_heads;
   const Sequence sequence(p, blockIdx.x / s.kv_heads);
   const Span queries = {0, sequence.q_len}, seen = sequence.keys_of(queries);
-  const Sample q(queries, [&](int n) {
+  Sample q(queries, [&](int n) {
     return sequence.q_rows<const Element>(p.in.q, s.q,
                                           kv_head * s.group + n % s.group)[spread_over(queries, n)];
   });
-  const Sample k(seen, [&](int n) { return KeySource{p, sequence, kv_head}.rows[spread_over(seen, n)]; });
-  const Sample v(kFloat8Values ? seen : Span{0, 0},
-                 [&](int n) { return ValueSource{p, sequence, kv_head}.rows[spread_over(seen, n)]; });
+  Sample k(seen, [&](int n) { return KeySource{p, sequence, kv_head}.rows[spread_over(seen, n)]; });
+  Sample v(kFloat8Values ? seen : Span{0, 0},
+           [&](int n) { return ValueSource{p, sequence, kv_head}.rows[spread_over(seen, n)]; });
 
+  q.drop_outliers();
+  k.drop_outliers();
+  if constexpr (kFloat8Values) v.drop_outliers();
   const Channels mean = k.mean(), k_size = k.deviation(mean), q_size = q.deviation();
   const Channels v_mean = v.mean(), v_size = v.deviation(v_mean);
   const float k_average = average(k_size), q_average = average(q_size), v_average = average(v_size);
@@ -106,8 +159,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_survey(const Qua
     terms.mean[first_channel() + c] = mean.at[c];
     terms.balance[first_channel() + c] =
         sqrtf((k_size.at[c] / k_average + kLeastKeyShare) / (q_size.at[c] / q_average + kLeastKeyShare));
-    terms.value_mean[first_channel() + c] = v_mean.at[c];
-    terms.value_unit[first_channel() + c] = v_size.at[c] + v_average * kLeastValueShare;
+    // Centring turns a small value, as an attention sink has, into a large one with a large rounding error.
+    // So it is done only where needed, and then in a unit that makes the mean a power of two: zero is exact.
+    const float unit = v_size.at[c] + v_average * kLeastValueShare;
+    const bool centred = fabsf(v_mean.at[c]) > kLeastValueMean * unit;
+    terms.value_mean[first_channel() + c] = centred ? v_mean.at[c] : 0;
+    terms.value_unit[first_channel() + c] = centred ? with_mantissa_of(v_mean.at[c], unit) : unit;
   }
 }
 

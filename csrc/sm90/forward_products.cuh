@@ -120,17 +120,21 @@ class Float8Values {
 
   DEVICE void go_on(Output& run) {
     if (++tiles_ < kRunTiles && __all_sync(kAllLanes, next_scale_ == scale_)) return;
-    add_totals(run);
-#pragma unroll
-    for (int n = 0; n < kBlocks; ++n) {
-      const float (&x)[4] = run.block[0][n];
-      total(n) = {{x[0], x[1], x[2], x[3]}};
-    }
+    save_totals(run);
     begin_run();
   }
 
   DEVICE void rescale(Output& run, const float (&factor)[Output::kLaneRows]) {
-    run.scale_rows(factor);
+    // A factor well above 1 means that much lighter keys follow, which 14 bits would lose beside the run so
+    // far. Other warps go on with their runs, and wgmma's flag to accumulate must be the same in all four.
+    // So this warp restarts from explicit zeros.
+    if (tiles_ > 0 && __any_sync(kAllLanes, fmaxf(factor[0], factor[1]) > 2)) {
+      save_totals(run);
+      run.clear();
+      owed_[0] = owed_[1] = 1;
+    } else {
+      run.scale_rows(factor);
+    }
 #pragma unroll
     for (int r = 0; r < Output::kLaneRows; ++r) owed_[r] *= factor[r];
   }
@@ -160,6 +164,15 @@ class Float8Values {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         run.block[0][n][i] = fmaf(run.block[0][n][i], scale_, old.at[i] * owed_[i / 2]);
+    }
+  }
+
+  DEVICE void save_totals(Output& run) const {
+    add_totals(run);
+#pragma unroll
+    for (int n = 0; n < kBlocks; ++n) {
+      const float (&x)[4] = run.block[0][n];
+      total(n) = {{x[0], x[1], x[2], x[3]}};
     }
   }
 

@@ -125,6 +125,62 @@ def test_many_light_keys_count_beside_a_heavy_one(target):
     assert relative_l1(target, arguments) < RELATIVE_L1
 
 
+def along(x, direction, length):
+    """Return x with its component along a unit vector set to this length."""
+    return (x + (length - x.float() @ direction)[..., None] * direction).to(x.dtype)
+
+
+def with_sink(kv_len, gap, key):
+    """One key scores `gap` above the others' mean, and has a small value."""
+    arguments, direction = small(16, kv_len), torch.full((64,), 1 / 8)
+    arguments["q"], arguments["k"] = along(arguments["q"], direction, 8), along(arguments["k"], direction, 0)
+    arguments["k"][:, :, key] = gap * direction
+    arguments["v"][:, :, key] *= 0.01
+    return arguments
+
+
+@pytest.mark.parametrize(("gap", "place"), [(12, 0), (12, 0.37), (12, 1), (9, 0), (14, 0), (40, 0.37)])
+@pytest.mark.parametrize("value_mean", [0, 0.3])
+def test_light_keys_count_beside_a_sink(target, gap, place, value_mean):
+    kv_len = 4096 if target.emulates else 32768
+    arguments = with_sink(kv_len, gap, key := int(place * (kv_len - 1)))
+    arguments["v"] += value_mean * (torch.arange(kv_len) != key)[:, None]
+    assert relative_l1(target, arguments) < RELATIVE_L1
+
+
+def test_a_sink_with_true_exponentials(target):
+    arguments = with_sink(4096, 12, 0)
+    out, lse = target.attention(**target.local(arguments), return_lse=True)
+    exact, exact_lse = reference(F64, **arguments)
+    assert (out.cpu() - exact).abs().sum() < RELATIVE_L1 * exact.abs().sum()
+    assert (lse.cpu() - exact_lse).abs().max() < 0.1
+
+
+def test_scores_that_keep_falling_overflow_nothing(target):
+    arguments, direction = small(16, 2048), torch.full((64,), 1 / 8)
+    arguments["q"] = along(arguments["q"], direction, 8)
+    arguments["k"] = along(arguments["k"], direction, -8.0 * (torch.arange(2048) // 128))
+    arguments["v"] *= 1e20
+    assert relative_l1(target, arguments) < RELATIVE_L1
+
+
+def some_keys(where, kv_len):
+    count = kv_len * 256 // 7312
+    spans = {"first": (0, count), "unaligned": (201, 201 + count), "most": (201, kv_len)}
+    return torch.arange(*spans[where]) if where in spans else torch.randperm(kv_len)[:count]
+
+
+@pytest.mark.parametrize("where", ["first", "unaligned", "scattered"])
+def test_huge_values_that_get_no_attention(target, where):
+    kv_len = 1828 if target.emulates else 7312
+    arguments, direction = small(16, kv_len), torch.full((64,), 1 / 8)
+    keys = some_keys(where, kv_len)
+    arguments["q"] = along(arguments["q"], direction, 10)
+    arguments["k"] = along(arguments["k"], direction, torch.zeros(kv_len).index_fill(0, keys, -16))
+    arguments["v"][:, :, keys] *= 1000
+    assert relative_l1(target, arguments) < RELATIVE_L1
+
+
 def test_padding_changes_no_bit(target):
     arguments = small() | {"kv_starts": torch.tensor([37]), "kv_lens": torch.tensor([201])}
     clean = attend(target, arguments)
