@@ -23,6 +23,7 @@ from .errors import unknown_word
 from .kinds import FLOAT_DTYPES
 from .layout import materialized
 from .loose import as_float
+from .symbolic import is_known
 from .tracing import trace
 from .validation import reject
 
@@ -66,7 +67,7 @@ def gather(
         if not isinstance(q, Tensor):
             reject("q", type(q).__name__, "a tensor")
         tensors.update(trace(options, q, traced))
-    if "kv_lens" in tensors and BOTTOM_RIGHT_WISH not in given and _may_be_padded(tensors, options, traced):
+    if "kv_lens" in tensors and BOTTOM_RIGHT_WISH not in given and _may_be_padded(tensors, options):
         options["padded_if_square"] = True
 
     for name, tensor in list(tensors.items()):
@@ -88,19 +89,17 @@ def gather(
     return new_tuple(Tensors, fields), new_tuple(Options, options.values())
 
 
-def _may_be_padded(tensors: dict[str, Any], options: dict[str, Any], traced: bool) -> bool:
+def _may_be_padded(tensors: dict[str, Any], options: dict[str, Any]) -> bool:
     """Tell whether a call with kv_lens is padded self-attention if it has as many queries as keys."""
     if options["q_offset"] is not None or any(
         x in tensors for x in ("q_offset", "cu_seqlens_q", "block_table")
     ):
         return False
     q = tensors["q"]
-    if traced and isinstance(q, Tensor) and q.dim() == 4:
-        from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-        # With one query both meanings agree, and a decoding graph keeps the operator's cheaper overload.
-        if statically_known_true(q.shape[1 if options["layout"] == "bshd" else 2] == 1):
-            return False
+    # With one query both meanings agree, and a decoding graph keeps the operator's cheaper overload.
+    q_len = q.shape[1 if options["layout"] == "bshd" else 2] if isinstance(q, Tensor) and q.dim() == 4 else 0
+    if is_known(q_len == 1):
+        return False
     by_position = ("window", "score_mod", "mask_mod")
     return (
         options["causal"] is True

@@ -8,6 +8,7 @@ import torch
 
 from .layout import materialized
 from .loose import as_block, as_flag, as_float, as_int, as_window
+from .symbolic import is_known
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 QUANTIZED_DTYPES = (torch.int8, torch.float8_e4m3fn)
@@ -37,18 +38,20 @@ def _is_within(value: object, low: float, high: float) -> bool:
     return isinstance(value, (int, float, Real, torch.SymFloat, torch.SymInt)) and low <= value <= high  # type: ignore[operator]
 
 
-def _is_int(value: Any) -> bool:
-    return isinstance(value, (int, Integral, torch.SymInt)) and not isinstance(value, bool)
+def _is_int(value: Any, low: int, high: int | None = None) -> bool:
+    if not isinstance(value, (int, Integral, torch.SymInt)) or isinstance(value, bool):
+        return False
+    return not (is_known(value < low) or (high is not None and is_known(value > high)))  # type: ignore[operator]
 
 
 def _is_window(value: object) -> bool:
     is_pair = isinstance(value, tuple) and len(value) == 2
-    return is_pair and all(side is None or (_is_int(side) and side >= -1) for side in value)  # type: ignore[attr-defined]
+    return is_pair and all(side is None or _is_int(side, -1) for side in value)  # type: ignore[attr-defined]
 
 
 def _is_block(value: object) -> bool:
     is_pair = isinstance(value, tuple) and len(value) == 2
-    return is_pair and all(_is_int(side) and 0 < side < 2**62 for side in value)  # type: ignore[attr-defined]
+    return is_pair and all(_is_int(side, 1, 2**62 - 1) for side in value)  # type: ignore[attr-defined]
 
 
 def number(expected: str, low: float = -_LARGEST, high: float = _LARGEST) -> Scalar:
@@ -64,10 +67,10 @@ FLAG = one_of("True or False", False, True)
 NAME = Scalar("a name or None", lambda x: isinstance(x, str), lambda name, x: x, "str")
 # gather() traces the function, and puts its text in its place.
 FUNCTION = Scalar("a function or None", lambda x: isinstance(x, str), lambda name, x: x, "str")
-COUNT = Scalar("an int that is at least 0", lambda x: _is_int(x) and x >= 0, as_int, "SymInt")
+COUNT = Scalar("an int that is at least 0", lambda x: _is_int(x, 0), as_int, "SymInt")
 POSITION = Scalar(
     "an int within 2**62 of zero, or an integer tensor",
-    lambda x: _is_int(x) and _is_within(x, -(2**62), 2**62),
+    lambda x: _is_int(x, -(2**62), 2**62),
     as_int,
     "SymInt",
 )

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .symbolic import is_known
+
 
 def to_canonical(tensor: Tensor, packed: bool, layout: str) -> Tensor:
     """View a caller's tensor with axes (batch, head, length, dim)."""
@@ -26,7 +28,9 @@ def dense_strides(like: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     """Return gapless strides for `shape`, with the axes in `like`'s memory order and the last innermost."""
     strides = like.stride()
     # An axis of size 1 or stride 0 has no place in memory, so it keeps its logical one.
-    placed = [axis for axis in range(like.dim() - 1) if like.shape[axis] != 1 and strides[axis] != 0]
+    placed = [
+        axis for axis in range(like.dim() - 1) if not is_known(like.shape[axis] == 1) and strides[axis] != 0
+    ]
     by_stride = iter(sorted(placed, key=lambda axis: -strides[axis]))
     order = [next(by_stride) if axis in placed else axis for axis in range(like.dim())]
     result = [0] * like.dim()

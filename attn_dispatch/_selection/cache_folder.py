@@ -9,7 +9,7 @@ import platformdirs
 
 
 def default_cache_dir() -> Path:
-    """Return the user's cache folder or, for a user with no home, a private folder among the temporary ones."""
+    """Return the user's cache folder or, for a user with no home, a private temporary one."""
     # Without a home, newer releases of platformdirs raise, and older ones leave "~" in the path.
     with contextlib.suppress(RuntimeError):
         if (folder := platformdirs.user_cache_path("attn_dispatch", False)).is_absolute():
