@@ -1,5 +1,6 @@
 """What it means to write new tokens into a cache."""
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,11 @@ from torch import Tensor
 from .call import accumulator_dtype
 from .kinds import FLOAT_DTYPES, FLOATS, INDEX_DTYPES, QUANTIZED_DTYPES
 from .layout import to_canonical
-from .validation import broadcasts, reject
+from .overlap import share_memory
+from .validation import broadcasts, reject, require_own_places
+
+# What an append may write.
+STORED = ("k_cache", "v_cache", "k_scale", "v_scale")
 
 
 class Append(NamedTuple):
@@ -43,6 +48,11 @@ class Append(NamedTuple):
         return self._replace(
             k_cache=k_cache, v_cache=v_cache, k=k, v=v, k_scale=k_scale, v_scale=v_scale, q=q
         )
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether the cache's values are columns of its keys, so that writing `k` also stores them."""
+        return self.k_cache.dtype == self.v_cache.dtype and _is_columns_of(self.v_cache, self.k_cache)
 
     @property
     def capacity(self) -> int:
@@ -105,8 +115,7 @@ def _check_side(
 ) -> None:
     if cache.dim() != 4 or cache.shape[3] == 0:
         reject(f"{name}_cache", f"shape {tuple(cache.shape)}", f"rank 4, in layout {layout!r}")
-    if any(cache.stride(axis) == 0 and cache.shape[axis] > 1 for axis in range(4)) and cache.numel() > 0:
-        reject(f"{name}_cache", "an expanded tensor", "one with a place for each element")
+    require_own_places(f"{name}_cache", cache)
     if cache.dtype not in (*FLOAT_DTYPES, *QUANTIZED_DTYPES):
         reject(f"{name}_cache", cache.dtype, "a float dtype, int8 or float8_e4m3fn")
     if new.dtype not in FLOAT_DTYPES:
@@ -125,7 +134,40 @@ def _check_side(
         if scale.dtype not in FLOAT_DTYPES or not broadcasts(scale, shape):
             given = f"{scale.dtype} of shape {tuple(scale.shape)}"
             reject(f"{name}_scale", given, f"floats in a shape that broadcasts to {shape}")
-        if is_per_token(scale.expand(shape), cache) and scale.dtype != accumulator_dtype(scale.dtype):
-            reject(
-                f"{name}_scale", scale.dtype, "float32 or float64, since scales for each token are written"
-            )
+        if is_per_token(scale.expand(shape), cache):
+            require_own_places(f"{name}_scale", scale)
+            if scale.dtype != accumulator_dtype(scale.dtype):
+                expected = "float32 or float64, since scales for each token are written"
+                reject(f"{name}_scale", scale.dtype, expected)
+
+
+def check_overlaps(t: Append) -> None:
+    """Raise InputError if one write would undo another. `t` is canonical, and has addresses."""
+    names = [name for name in STORED if getattr(t, name) is not None]
+    per_token = [name for name in names[2:] if is_per_token(getattr(t, name), t.k_cache)]
+    if t.is_latent and len(per_token) == 1:
+        expected = "both for each token or neither, since v_cache is a view of k_cache"
+        reject("k_scale, v_scale", f"only {per_token[0]} for each token", expected)
+    for first, second in itertools.combinations(names, 2):
+        a, b = getattr(t, first), getattr(t, second)
+        if first == "k_scale":
+            allowed = not per_token or (t.is_latent and a.dtype == b.dtype and _is_columns_of(b, a))
+        else:
+            allowed = second == "v_cache" and t.is_latent
+        # Paged views of one pool may overlap by whole pages, if the table names only pages that don't.
+        if t.block_table is not None:
+            a, b = a[:1], b[:1]
+        if not allowed and share_memory(a, b):
+            expected = "memory of its own, except in a latent cache, whose values are columns of its keys"
+            reject(second, f"one that overlaps {first}", expected)
+
+
+def _is_columns_of(part: Tensor, whole: Tensor) -> bool:
+    """Tell whether `part` is `whole[..., a:b]`."""
+    start, step = part.data_ptr() - whole.data_ptr(), whole.stride(3) * whole.itemsize
+    return (
+        0 <= start <= (whole.shape[3] - part.shape[3]) * step
+        and start % max(step, 1) == 0
+        and part.shape[:3] == whole.shape[:3]
+        and all(part.stride(axis) == whole.stride(axis) or part.shape[axis] == 1 for axis in range(4))
+    )

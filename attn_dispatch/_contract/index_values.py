@@ -1,81 +1,127 @@
-"""The `check_inputs` setting: checks on the values in index tensors, which need a synchronisation."""
+"""Checks on the values in index tensors: always on the CPU, and elsewhere under the `check_inputs` setting.
 
+They use numpy, whose operations on a few elements take a fraction of the time of torch's.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .arguments import Options, Tensors
 from .validation import reject
 
+Indices: TypeAlias = NDArray[Any]
 
-def check_index_values(tensors: Tensors, options: Options) -> None:
-    """Raise InputError if an index points outside its tensor. `tensors` are in canonical layout."""
-    t = tensors
-    if t.q.is_meta or (t.q.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return  # There are no values to read.
-    capacity: Tensor | int = t.k.shape[2]
+
+def are_checked(tensor: Tensor, check_inputs: bool) -> bool:
+    """Tell whether the index tensors on this tensor's device are read. On a GPU, that waits for it."""
+    return check_inputs or _is_on_host(tensor)
+
+
+def _is_on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def has_indices(t: Tensors) -> bool:
+    return any(x is not None for x in (t.kv_lens, t.kv_starts, t.cu_seqlens_q, t.kv_indices))
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+def read(tensor: Tensor) -> Indices:
+    return tensor.numpy(force=True)
+
+
+def check_index_values(t: Tensors, options: Options, hints: bool = True) -> None:
+    """Raise InputError if an index points outside its tensor. `t` is in canonical layout.
+
+    With `hints`, a max_seqlen that is too small is an error too.
+    """
+    if not has_values(t.q):
+        return
+    capacity: Indices | int = t.k.shape[2]
+    q_lens: Indices | int = t.q.shape[2]
     if t.cu_seqlens_q is not None:
-        _bounded_lengths("q", t.cu_seqlens_q, t.q.shape[2], options.max_seqlen_q)
+        q_lens = sequence_lengths("cu_seqlens_q", read(t.cu_seqlens_q), t.q.shape[2])
+        _check_hint("max_seqlen_q", options.max_seqlen_q if hints else None, q_lens)
     if t.cu_seqlens_k is not None:
-        capacity = _bounded_lengths("k", t.cu_seqlens_k, t.k.shape[2], options.max_seqlen_k)
+        capacity = sequence_lengths("cu_seqlens_k", read(t.cu_seqlens_k), t.k.shape[2])
+        _check_hint("max_seqlen_k", options.max_seqlen_k if hints else None, capacity)
     if t.block_table is not None:
         capacity = t.k.shape[2] * t.block_table.shape[1]
     for name, bounds in (("kv_lens", t.kv_lens), ("kv_starts", t.kv_starts)):
         if bounds is not None:
-            limit = capacity if isinstance(capacity, int) else "its sequence's length"
-            require(name, bounds, (bounds >= 0) & (bounds <= capacity), f"values from 0 to {limit}")
+            require_within(name, read(bounds), 0, capacity, "its sequence's length")
     if t.block_table is not None and t.kv_lens is not None:
-        pages, page_size = t.k.shape[0], t.k.shape[2]
-        first_keys = torch.arange(t.block_table.shape[1], device=t.q.device) * page_size
-        unused = first_keys >= t.kv_lens[:, None]
-        if t.kv_starts is not None:
-            unused |= first_keys + page_size <= t.kv_starts[:, None]
-        exists = (t.block_table >= 0) & (t.block_table < pages)
-        require("block_table", t.block_table, exists | unused, f"page numbers from 0 to {pages - 1}")
-        if options.shared_prefix:
-            _check_shared_prefix(options.shared_prefix, t.block_table, page_size)
+        _check_pages(t, options, read(t.block_table), read(t.kv_lens), q_lens)
     if t.kv_indices is not None:
-        _check_kv_indices(t.kv_indices, t.cu_seqlens_q, capacity)
+        _check_kv_indices(read(t.kv_indices), q_lens, capacity)
 
 
-def _check_shared_prefix(keys: int, table: Tensor, page_size: int) -> None:
-    if keys > table.shape[1] * page_size:
-        reject(
-            "shared_prefix", keys, f"at most the {table.shape[1] * page_size} keys that a row's pages hold"
-        )
-    shared = table[:, : -(-keys // page_size)]
-    expected = f"row 0's pages in each row of block_table for the first {keys} keys"
-    require("shared_prefix", shared, shared == shared[:1], expected)
-
-
-def _check_kv_indices(indices: Tensor, cu_seqlens_q: Tensor | None, capacity: Tensor | int) -> None:
-    last = capacity - 1 if isinstance(capacity, int) else "its sequence's last key"
-    if cu_seqlens_q is not None:
-        indices = indices[0, :, : int(cu_seqlens_q[-1])]  # Later tokens belong to no sequence.
-        if isinstance(capacity, Tensor):
-            capacity = capacity.repeat_interleave(cu_seqlens_q.diff())[:, None]
-    require("kv_indices", indices, (indices >= -1) & (indices < capacity), f"values from -1 to {last}")
-    ordered, places = indices.sort(stable=True)
-    repeats = (ordered >= 0) & (ordered.diff(prepend=ordered[..., :1] - 1) == 0)
-    is_first = torch.empty_like(repeats).scatter_(-1, places, ~repeats)
-    require("kv_indices", indices, is_first, "no key twice in a query's list")
-
-
-def sequence_lengths(name: str, boundaries: Tensor, tokens: int) -> Tensor:
-    require(name, boundaries, (boundaries >= 0) & (boundaries <= tokens), f"values from 0 to {tokens}")
-    require(name, boundaries, boundaries[:1] == 0, "a first boundary of 0")
-    steps = boundaries.diff(prepend=boundaries[:1])
-    require(name, boundaries, steps >= 0, "boundaries that never decrease")
-    return steps[1:]
-
-
-def _bounded_lengths(side: str, boundaries: Tensor, tokens: int, bound: int | None) -> Tensor:
-    lengths = sequence_lengths(f"cu_seqlens_{side}", boundaries, tokens)
-    if bound is not None and (lengths > bound).any():
-        reject(f"max_seqlen_{side}", bound, f"at least the longest sequence's length, {int(lengths.max())}")
+def sequence_lengths(name: str, boundaries: Indices, tokens: int) -> Indices:
+    lengths: Indices = boundaries[1:] - boundaries[:-1]
+    listed = boundaries.tolist()
+    if listed[0] != 0 or listed[-1] > tokens or listed != sorted(listed):
+        require_within(name, boundaries, 0, tokens)
+        require(name, boundaries, boundaries[:1] == 0, "a first boundary of 0")
+        require(name, boundaries, np.append(True, lengths >= 0), "boundaries that never decrease")
     return lengths
 
 
-def require(name: str, values: Tensor, valid: Tensor, expected: str) -> None:
-    if not valid.all():
-        index = (~valid).nonzero()[0].tolist()
-        reject(name, f"{int(values[tuple(index)])} at index {index}", expected)
+def _check_hint(name: str, hint: int | None, lengths: Indices) -> None:
+    if hint is not None and hint < (longest := lengths.max(initial=0)):
+        reject(name, hint, f"at least the longest sequence's length, {longest}")
+
+
+def _check_pages(t: Tensors, options: Options, table: Indices, ends: Indices, q_lens: Indices | int) -> None:
+    pages, page_size = t.k.shape[0], t.k.shape[2]
+    valid = (table >= 0) & (table < pages)
+    if not valid.all():  # Entries that no query reaches may hold anything: servers free those pages.
+        starts = np.zeros_like(ends) if t.kv_starts is None else read(t.kv_starts)
+        left = options.window[0] if options.window else None
+        if left is not None and left >= 0:
+            offset = 0 if options.causal == "top_left" else options.q_offset
+            offset = offset if t.q_offset is None else read(t.q_offset)
+            first = np.int64(ends - q_lens if offset is None else offset)
+            starts = np.maximum(starts, first - min(left, 2**61))
+        first_keys = np.arange(table.shape[1]) * page_size
+        valid |= (first_keys >= ends[:, None]) | (first_keys + page_size <= starts[:, None])
+        valid |= ((q_lens == 0) | (starts >= ends))[:, None]
+        require("block_table", table, valid, f"page numbers from 0 to {pages - 1}")
+    if keys := options.shared_prefix:
+        if keys > (capacity := table.shape[1] * page_size):
+            reject("shared_prefix", keys, f"at most the {capacity} keys that a row's pages hold")
+        shared = table[:, : -(-keys // page_size)]
+        expected = f"row 0's pages in each row of block_table for the first {keys} keys"
+        require("shared_prefix", shared, shared == shared[:1], expected)
+
+
+def _check_kv_indices(indices: Indices, q_lens: Indices | int, capacity: Indices | int) -> None:
+    if not isinstance(q_lens, int):
+        indices = indices[0, :, : q_lens.sum()]  # Later tokens belong to no sequence.
+        if not isinstance(capacity, int):
+            capacity = capacity.repeat(q_lens)[:, None]
+    require_within("kv_indices", indices, -1, capacity - 1, "its sequence's last key")
+    ordered = np.sort(indices)
+    repeats = (ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)
+    if repeats.any():
+        is_first = np.ones(indices.shape, bool)
+        np.put_along_axis(is_first, np.argsort(indices, kind="stable")[..., 1:], ~repeats, -1)
+        require("kv_indices", indices, is_first, "no key twice in a query's list")
+
+
+def require_within(name: str, values: Indices, low: int, high: Indices | int, meaning: str = "") -> None:
+    """`meaning` words a `high` that differs by sequence."""
+    expected = f"values from {low} to {high if isinstance(high, int) else meaning}"
+    require(name, values, (values >= low) & (values <= high), expected)
+
+
+def require(name: str, values: Indices, valid: Indices, expected: str) -> None:
+    if np.count_nonzero(valid) != valid.size:
+        index = np.argwhere(~valid)[0].tolist()
+        reject(name, f"{values[tuple(index)]} at index {index}", expected)

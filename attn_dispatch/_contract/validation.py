@@ -4,16 +4,16 @@ torch.compile traces validate() with symbolic sizes, so it compares sizes only w
 fixes the outcome. Anything else would be a guard, and a recompile at another length.
 """
 
-from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .arguments import ARGUMENTS, CAPTURED, DEFAULT_OPTIONS, Options, Tensors
 from .errors import InputError
 from .kinds import FLOAT_DTYPES, FLOATS, QUANTIZED_DTYPES
+from .overlap import overlaps_itself, share_memory
+from .symbolic import differ
 
 _CAPTURED_BY = "a tensor that score_mod or mask_mod captures"
 
@@ -125,7 +125,7 @@ def _check_shapes(t: Tensors, options: Options) -> None:
         reject("q, v", f"head dims {dim} and {v_dim}", "head dims of at least 1")
     if k_dim != dim:
         reject("k", f"head dim {k_dim}", f"q's head dim, {dim}")
-    if t.v.shape[:-1] != t.k.shape[:-1]:
+    if differ(t.v.shape[:-1], t.k.shape[:-1]):
         reject("v", f"shape {tuple(t.v.shape)}", f"k's shape {tuple(t.k.shape)} on all axes but the last")
     if t.block_table is None and k_batch != batch:
         reject("k", f"batch size {k_batch}", f"q's batch size, {batch}")
@@ -147,7 +147,7 @@ def _check_shapes(t: Tensors, options: Options) -> None:
     vectors = (("q_offset", batch), ("kv_starts", batch), ("kv_lens", batch), ("cu_seqlens_k", batch + 1))
     for name, size in (*vectors, ("sinks", heads)):
         tensor = getattr(t, name)
-        if tensor is not None and tensor.shape != (size,):
+        if tensor is not None and differ(tensor.shape, (size,)):
             reject(name, f"shape {tuple(tensor.shape)}", f"shape ({size},)")
     slopes = t.alibi_slopes
     if slopes is not None and slopes.shape != ((heads,) if slopes.dim() == 1 else (batch, heads)):
@@ -196,25 +196,18 @@ def _check_out(out: Tensor, t: Tensors, options: Options) -> None:
         reject("out", f"shape {tuple(out.shape)}", f"the output's shape, {shape}")
     if out.dtype != t.q.dtype:
         reject("out", out.dtype, f"the output's dtype, {t.q.dtype}")
-    if any(out.stride(axis) == 0 and shape[axis] > 1 for axis in range(len(shape))) and out.numel() > 0:
-        reject("out", "an expanded tensor", "one with a place for each element")
+    require_own_places("out", out)
 
 
 def check_writable(out: Tensor, tensors: Tensors) -> None:
     """Raise InputError if `out` can't be written now. That depends on more than a route's key holds."""
     if out.is_inference() and not torch.is_inference_mode_enabled():
         reject("out", "one made under inference_mode", "a tensor that can be written outside that mode")
-    start, size = out.untyped_storage().data_ptr(), out.untyped_storage().nbytes()
     for name, tensor in zip(Tensors._fields, tensors, strict=True):
-        if tensor is not None and name != "out":
-            storage = tensor.untyped_storage()
-            near = -storage.nbytes() < storage.data_ptr() - start < size
-            if near and np.shares_memory(_addresses(out), _addresses(tensor)):
-                reject("out", f"one that overlaps {name}", "a tensor that shares no memory with an input")
+        if tensor is not None and name != "out" and share_memory(out, tensor):
+            reject("out", f"one that overlaps {name}", "a tensor that shares no memory with an input")
 
 
-def _addresses(tensor: Tensor) -> Any:
-    """Return an array that lies where the tensor does, even on a GPU. It is never read."""
-    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
-    place = {"data": (tensor.data_ptr(), True), "shape": tuple(tensor.shape), "strides": strides}
-    return np.asarray(SimpleNamespace(__array_interface__={"typestr": f"|V{tensor.itemsize}", **place}))
+def require_own_places(name: str, tensor: Tensor) -> None:
+    if overlaps_itself(tensor):
+        reject(name, "an expanded tensor, or one that overlaps itself", "one with a place for each element")

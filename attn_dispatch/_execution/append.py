@@ -1,24 +1,38 @@
 """append_kv(): in one kernel where a backend has it, and otherwise in torch's operations."""
 
-from typing import Any, Literal
+import itertools
+import operator
+from typing import Any, Literal, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._contract.append import Append, Step, is_per_token, validate_append
+from .._contract.append import STORED, Append, Step, check_overlaps, is_per_token, validate_append
 from .._contract.call import accumulator_dtype
 from .._contract.device import describe_device
 from .._contract.gather import scale_tensor
-from .._contract.index_values import require, sequence_lengths
+from .._contract.index_values import (
+    Indices,
+    are_checked,
+    has_values,
+    read,
+    require,
+    require_within,
+    sequence_lengths,
+)
+from .._contract.layout import unexpanded
+from .._contract.overlap import have_addresses
 from .._contract.validation import reject
 from .._selection import registry
 from .._selection.backend import AppendPlan
 from .._selection.settings import active_number, get_config
+from .onnx import is_exporting_to_onnx
 from .quantize import in_eight_bits, quantize_kv
 from .route_cache import facts
 
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_pick_stored = operator.attrgetter(*STORED)
 _MOST_PLANS = 256  # Each length of prompt makes one.
 _plans: dict[object, AppendPlan | None] = {}
 registry.on_change.append(_plans.clear)
@@ -46,19 +60,29 @@ def append_kv(
         k_scale, v_scale: For an 8-bit cache. With a place for each token and head they are written, and
             otherwise read.
 
-    A token is skipped if its page is negative, or if it lies before or past its row.
+    A token is skipped if its page is negative, or if it lies before or past its row. If `v_cache` is a view
+    of some columns of `k_cache`, as in a latent cache, `k` is stored and `v` is taken to be those columns.
 
     Raises:
-        InputError: An argument is malformed or, under `check_inputs`, a token lies past the cache.
+        InputError: An argument is malformed, or a token lies past the cache (on a GPU, under `check_inputs`).
     """
+    unequal = False
     if k_scale is not None or v_scale is not None:
+        unequal = not (isinstance(k_scale, Tensor) or isinstance(v_scale, Tensor)) and k_scale != v_scale
         k_scale, v_scale = (_scale(name, x, k) for name, x in (("k_scale", k_scale), ("v_scale", v_scale)))
     t = Append(k_cache, v_cache, k, v, kv_lens, block_table, cu_seqlens, k_scale, v_scale)
     plan = find_plan(t, layout)
     if plan is None:
         validate_append(t, layout)
-    if may_read_indices(k_cache):
-        _check_index_values(t.canonical(layout), kv_lens)
+    if is_compiling():
+        if k_cache.is_cpu and not is_exporting_to_onnx():
+            detached = [x if x is None else x.detach() for x in t[:9]]
+            kv_lens = torch.ops.attn_dispatch.checked_kv_lens(*detached, layout)
+    elif plan is not None or have_addresses(t):
+        if unequal and not k_cache.is_meta and t.is_latent:
+            _reject_unequal_scales()
+        if may_read_indices(k_cache):
+            _check_values(t, layout)
     if plan is not None:
         run_plan(plan, t)
     else:
@@ -73,25 +97,16 @@ def _scale(name: str, scale: Any, k: Tensor) -> Any:
 
 
 def may_read_indices(tensor: Tensor) -> bool:
-    return (
-        not is_compiling()
-        and get_config().check_inputs
-        and not (tensor.is_meta or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
-    )
+    return not is_compiling() and are_checked(tensor, get_config().check_inputs) and has_values(tensor)
 
 
 def find_plan(t: Append, layout: str, step: Step | None = None) -> AppendPlan | None:
     """Return a kernel for the append. Traced calls get none, since their graphs hold torch's operations."""
-    if (
-        is_compiling()
-        or not all(x is None or type(x) in _PLAIN_TENSORS for x in t)
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
+    if not have_addresses(t):
         return None
+    watched = torch._C._len_torch_dispatch_stack() > 0  # A dispatch mode must see the writes.
     try:
-        key = active_number(), layout, step, *[x if x is None else facts(x) for x in t]
+        key = active_number(), layout, step, watched, *[x if x is None else facts(x) for x in t], *_gaps(t)
         return _plans[key]
     except (RuntimeError, TypeError):  # A tensor has no strides, or the layout no hash.
         return None
@@ -99,10 +114,19 @@ def find_plan(t: Append, layout: str, step: Step | None = None) -> AppendPlan | 
         pass
     if step is None:
         validate_append(t, layout)
+    t = t.canonical(layout)
+    if not t.k_cache.is_meta:
+        check_overlaps(t)
     if len(_plans) >= _MOST_PLANS:
         _plans.clear()
-    plan = _plans[key] = _prepare(t.canonical(layout), step)
+    plan = _plans[key] = None if watched else _prepare(t, step)
     return plan
+
+
+def _gaps(t: Append) -> list[int | None]:
+    """Return how far apart the written tensors lie, for each pair that shares its storage."""
+    pairs = itertools.combinations([x for x in _pick_stored(t) if x is not None], 2)
+    return [b.data_ptr() - a.data_ptr() if torch._C._is_alias_of(a, b) else None for a, b in pairs]
 
 
 def _prepare(t: Append, step: Step | None) -> AppendPlan | None:
@@ -146,15 +170,55 @@ def pages_of(t: Append, rows: Tensor, positions: Tensor) -> Tensor:
     return t.block_table[rows, positions.clamp(0, t.capacity - 1) // t.k_cache.shape[2]]
 
 
-def _check_index_values(t: Append, kv_lens: Tensor) -> None:
+def _check_values(t: Append, layout: str) -> None:
+    assert t.kv_lens is not None
+    ends, t = read(t.kv_lens), t.canonical(layout)
+    added: Indices | int = t.k.shape[2]
     if t.cu_seqlens is not None:
-        sequence_lengths("cu_seqlens", t.cu_seqlens, t.k.shape[2])
-    require("kv_lens", kv_lens, (kv_lens >= 0) & (kv_lens <= t.capacity), f"values from 0 to {t.capacity}")
-    if t.block_table is not None and t.capacity and len(kv_lens):
-        rows, positions = _places(t, kv_lens)
-        pages, pool = pages_of(t, rows, positions)[positions >= 0], t.k_cache.shape[0]
-        if (pages >= pool).any():
-            reject("block_table", int(pages.max()), f"pages below the cache's {pool}, or negative ones")
+        added = sequence_lengths("cu_seqlens", read(t.cu_seqlens), t.k.shape[2])
+    require_within("kv_lens", ends, 0, t.capacity)
+    if t.block_table is not None:
+        table, pool, page_size = read(t.block_table), t.k_cache.shape[0], t.k_cache.shape[2]
+        first_keys = np.arange(table.shape[1]) * page_size
+        written = np.maximum(first_keys, (ends - added)[:, None]) < np.minimum(
+            first_keys + page_size, ends[:, None]
+        )
+        require(
+            "block_table",
+            table,
+            (table < pool) | ~written,
+            f"pages below the cache's {pool}, or negative ones",
+        )
+    if t.k_scale is not None and t.v_scale is not None and not is_per_token(t.k_scale, t.k_cache):
+        k_scale, v_scale = unexpanded(t.k_scale), unexpanded(t.v_scale)
+        if t.is_latent and (k_scale != v_scale).any():
+            _reject_unequal_scales()
+
+
+def _reject_unequal_scales() -> NoReturn:
+    reject("v_scale", "another value", "k_scale's value, since v_cache is a view of k_cache")
+
+
+def _checked_kv_lens(*arguments: Any) -> Tensor:
+    """Check an append when its graph runs. The writes depend on the result, and so come afterwards."""
+    t, layout = Append(*arguments[:-1]), arguments[-1]
+    check_overlaps(t.canonical(layout))
+    if may_read_indices(t.k_cache):
+        _check_values(t, layout)
+    kv_lens: Tensor = arguments[4]
+    return kv_lens.clone(memory_format=torch.contiguous_format)
+
+
+torch.library.define(
+    "attn_dispatch::checked_kv_lens",
+    "(Tensor k_cache, Tensor v_cache, Tensor k, Tensor v, Tensor kv_lens, Tensor? block_table, "
+    "Tensor? cu_seqlens, Tensor? k_scale, Tensor? v_scale, str layout) -> Tensor",
+    tags=[torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag],
+)
+torch.library.impl("attn_dispatch::checked_kv_lens", "default", _checked_kv_lens)
+torch.library.register_fake(
+    "attn_dispatch::checked_kv_lens", lambda *given: given[4].new_empty(given[4].shape)
+)
 
 
 def write_tokens(t: Append, rows: Tensor, positions: Tensor, fits: Tensor) -> None:
@@ -179,11 +243,22 @@ def write_tokens(t: Append, rows: Tensor, positions: Tensor, fits: Tensor) -> No
     def put(target: Tensor, values: Tensor) -> None:
         target[places] = torch.where(any_real, values.to(target.dtype), target[places])
 
-    for cache, new, scales in ((t.k_cache, t.k, t.k_scale), (t.v_cache, t.v, t.v_scale)):
+    def stored(cache: Tensor, new: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
         values = new.transpose(1, 2).flatten(0, 1)[tokens]
-        if scales is not None and is_per_token(scales, cache):
-            values, new_scales = quantize_kv(values, cache.dtype)
-            put(scales, new_scales)
-        elif scales is not None:
-            values = in_eight_bits(values.to(accumulator_dtype(values.dtype)) / scales[places], cache.dtype)
-        put(cache, values)
+        if scales is None:
+            return values, None
+        if is_per_token(scales, cache):
+            return quantize_kv(values, cache.dtype)
+        return in_eight_bits(values.to(accumulator_dtype(values.dtype)) / scales[places], cache.dtype), None
+
+    (k, k_scale), (v, v_scale) = stored(t.k_cache, t.k, t.k_scale), stored(t.v_cache, t.v, t.v_scale)
+    # A compiled graph can't tell whether v_cache is a view of k_cache. So the keys are written last, and
+    # values that this has changed take the keys' scale.
+    put(t.v_cache, v)
+    put(t.k_cache, k)
+    if t.k_scale is not None and t.v_scale is not None and k_scale is not None and v_scale is not None:
+        kept = (t.v_cache[places].to(v_scale.dtype) == v.to(v_scale.dtype)).all(-1, keepdim=True)
+        v_scale = torch.where(kept, v_scale, k_scale)
+    for scales, values in ((t.v_scale, v_scale), (t.k_scale, k_scale)):
+        if scales is not None and values is not None:
+            put(scales, values)

@@ -9,8 +9,12 @@ from .._contract.arguments import ARGUMENTS, Keywords
 from .._contract.call import accumulator_dtype
 from .._contract.errors import unknown_word
 from .._contract.gather import gather
+from .._contract.index_values import are_checked, check_index_values
+from .._contract.overlap import have_addresses
 from .._contract.reference import Terms, reference
 from .._contract.validation import reject, validate
+from .._selection.settings import get_config
+from .adapt import canonical
 
 
 def attention_weights(q: Tensor, k: Tensor, **options: Unpack[Keywords]) -> Tensor:
@@ -35,6 +39,8 @@ def attention_weights(q: Tensor, k: Tensor, **options: Unpack[Keywords]) -> Tens
         if given:
             reject(name, "one", "no value, since attention_weights() gives only the probabilities")
     validate(tensors, scalars)
+    if are_checked(q, get_config().check_inputs) and have_addresses(tensors):
+        check_index_values(canonical(tensors, scalars), scalars, hints=False)
 
     parts: list[Tensor] = []
 

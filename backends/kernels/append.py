@@ -63,6 +63,8 @@ def _side(source: Tensor | None, target: Tensor | None, scales: Tensor | None = 
 
 class KernelAppend(AppendPlan):
     def __init__(self, backend: str, device: Device, t: Append, step: Step | None) -> None:
+        if t.is_latent:  # The values get no warps. Those of the keys write their scales.
+            t = t._replace(v=t.v[:0])
         batch, where = t.k.shape[0] if t.cu_seqlens is None else len(t.cu_seqlens) - 1, t.k.device
         self._lengths = Blank.contiguous((2, batch), torch.int64, where) if step else None
         self._q = None if t.q is None else Blank.contiguous(t.q.transpose(1, 2).shape, t.q.dtype, where)

@@ -136,7 +136,11 @@ DEVICE void append(const AppendArguments& args, const AppendSide& side, u32 numb
     store_head(target, source, side.dim, [](float x) { return from_float<T>(x); });
   } else if (side.writes_scales) {
     const float scale = fitting_scale(source, side.dim);
-    if (lane_index() == 0) static_cast<float*>(scales)[slot.offset(side.scales)] = scale;
+    if (lane_index() == 0) {
+      static_cast<float*>(scales)[slot.offset(side.scales)] = scale;
+      // In a latent cache the values are columns of the keys, and have no items of their own.
+      if (s.v.items == 0) static_cast<float*>(args.v_scale)[slot.offset(s.v.scales)] = scale;
+    }
     // The scale keeps what is not finite.
     store_head(target, source, side.dim,
                [&](float x) { return quantize<T>(x / scale != x / scale ? 0 : x / scale); });

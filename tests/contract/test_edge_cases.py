@@ -9,6 +9,7 @@ import attn_dispatch
 
 from ..support.cases import BF16, F16, F32, F64, boundaries, packed, paged, qkv, randn
 from ..support.targets import moved, takes_gigabytes
+from ..support.unchecked import unchecked_indices
 
 GRADIENTS = ("d_q", "d_k", "d_v", "d_bias")
 
@@ -305,9 +306,10 @@ def out_of_range_indices():
 def test_indices_out_of_range(target, case):
     """The values are unspecified. An access out of bounds would fault, or show under compute-sanitizer."""
     arguments = target.require(out_of_range_indices()[case])
-    out = target.attention(**arguments)
-    if out.requires_grad:
-        out.sum().backward()
+    with unchecked_indices():
+        out = target.attention(**arguments)
+        if out.requires_grad:
+            out.sum().backward()
     assert out.cpu().shape == arguments["q"].shape
     with (
         attn_dispatch.configure(check_inputs=True),

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ..support.cases import F16, key_lists, packed, paged, qkv
+from ..support.unchecked import unchecked_indices
 
 SIZES = [(1, 900, 40), (70, 90, 50), (70, 900, 3)]  # Queries, keys, and the length of a list.
 
@@ -43,7 +44,8 @@ def test_an_index_outside_the_sequence_is_no_key(target, form, dtype):
         2**30 if dtype.itemsize == 4 else 2**32,
     ]
     arguments["kv_indices"][..., : len(wrong)] = torch.tensor(wrong)
-    target.check(arguments | {"kv_indices": arguments["kv_indices"].to(dtype)})
+    with unchecked_indices():
+        target.check(arguments | {"kv_indices": arguments["kv_indices"].to(dtype)})
 
 
 def test_empty_lists(target):

@@ -19,6 +19,7 @@ from attn_dispatch.backends.math import dense, listed, problem
 from ..support.cases import F32, F64, key_lists, packed, paged, qkv
 from ..support.mixes import APART, OPTIONS, draw_options, mix
 from ..support.targets import Target
+from ..support.unchecked import unchecked_indices
 
 
 def as_mask(indices, kv_len, heads):
@@ -106,8 +107,9 @@ def test_check_inputs_names_the_wrong_index():
         (ragged, [[5], [3], [0]], "its sequence's last key, got 3 at index [0, 1, 0]"),
     ]:
         arguments = arguments | {"kv_indices": torch.tensor([lists], dtype=torch.int32)}
-        assert attention(**arguments).isfinite().all()
-        with configure(check_inputs=True):
+        with unchecked_indices():
+            assert attention(**arguments).isfinite().all()
+        with unchecked_indices(), configure(check_inputs=True):
             if complaint is None:
                 attention(**arguments)
                 continue

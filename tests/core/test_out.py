@@ -60,3 +60,18 @@ def test_compiled(x):
     )
     assert compiled(*x[:3], out).is_set_to(out)
     assert torch.equal(out, attention(*x[:3]))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_tensor_that_overlaps_itself(x, compiled):
+    out = torch.zeros(1, 2, 16 * 8 + 24).unfold(2, 32, 8)
+    function = (
+        torch.compile(lambda *x, out: attention(*x, out=out), backend="eager") if compiled else attention
+    )
+    with pytest.raises(InputError, match=r"^out: .*overlaps itself"):
+        function(*x[:3], out=out)
+
+
+def test_axes_may_interleave_if_each_element_has_its_place(x):
+    out = torch.zeros(2000).as_strided((1, 2, 16, 32), (0, 96, 64, 1))
+    assert torch.equal(attention(*x[:3], out=out), attention(*x[:3]))

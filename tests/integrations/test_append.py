@@ -14,6 +14,7 @@ from attn_dispatch._execution.append import find_plan, run_plan
 from attn_dispatch.compat import _kvcache, flash_attn_with_kvcache
 
 from ..support.targets import Target, emulated, moved, on_targets
+from ..support.unchecked import unchecked_indices
 
 FLOAT8 = torch.float8_e4m3fn
 IN_TORCH = Target("torch", "math", "cpu")
@@ -88,7 +89,7 @@ def test_matches_a_loop(target, dtype, stored):
         for name, x in local.items() if layout == "bhsd" else ():
             if x.dim() == 4 or name.endswith("_scale"):
                 given[name] = x[(None,) * (4 - x.dim())].transpose(1, 2)
-        with attn_dispatch.configure(backend=target.backend):
+        with attn_dispatch.configure(backend=target.backend), unchecked_indices():
             append_kv(**given, layout=layout)
         for name, x in expected.items():
             # On a GPU, torch divides by multiplying with a reciprocal, which may cross a rounding boundary.
@@ -202,6 +203,6 @@ EIGHT_BITS = dict.fromkeys(["k_cache", "v_cache"], torch.zeros(4, 1, 2, 8, dtype
 )
 def test_bad_input_writes_nothing(change, message):
     arguments = small() | change
-    with attn_dispatch.configure(check_inputs=True), pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=message):
         append_kv(**arguments)
     assert not arguments["k_cache"].any()

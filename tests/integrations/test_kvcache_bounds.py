@@ -8,6 +8,8 @@ import attn_dispatch
 from attn_dispatch import InputError
 from attn_dispatch.compat import _kvcache, flash_attn_with_kvcache
 
+from ..support.unchecked import unchecked_indices
+
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PAGES, PAGE_SIZE = 3, 16
 SKIP = None
@@ -96,7 +98,8 @@ def test_wrong_indices_that_can_be_read_raise_before_any_write(case, device):
 def test_wrong_indices_that_cannot_be_read_are_skipped(case, monkeypatch):
     monkeypatch.setattr(_kvcache, "_is_readable", lambda tensor: False)
     append = Append(*WRONG[case], "cpu")
-    append()
+    with unchecked_indices():
+        append()
     assert torch.equal(append.caches, append.expected)
 
 
@@ -105,7 +108,8 @@ def test_wrong_indices_that_cannot_be_read_are_skipped(case, monkeypatch):
 def test_compiled(case, device):
     torch.compiler.reset()
     append = Append(*(PADDED | WRONG)[case], device)
-    append(torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager"))
+    with unchecked_indices():
+        append(torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager"))
     assert torch.equal(append.caches, append.expected)
 
 

@@ -15,6 +15,7 @@ from attn_dispatch.backends.kernels import split
 from .. import emulator
 from ..support.cases import BF16, F16, OptionSet, boundaries, key_lists, paged, qkv, quantized
 from ..support.targets import TARGETS, emulated, moved
+from ..support.unchecked import unchecked_indices
 from .compiling import SLOW
 from .wide_calls import IN_STRIPS, LATENT, PREFIXED, TRAINING, cache, latent, wild_calls, wild_training_calls
 
@@ -147,6 +148,7 @@ def test_strips_give_the_same_bits_each_time(target, case):
 
 
 @on_all(["strips"])
+@unchecked_indices()
 def test_wrong_boundaries_stay_in_bounds_in_training(target, case):
     for arguments in map(target.local, wild_training_calls()):
         out = target.attention(**arguments)
@@ -225,6 +227,7 @@ def test_saved_and_folded_stretches_have_the_same_bits(target, case, monkeypatch
 
 
 @on_all(["plain", "batch_invariant"])
+@unchecked_indices()
 def test_wrong_indices_stay_in_bounds(target, case):
     """An access out of bounds would fault, or show under compute-sanitizer."""
     with attn_dispatch.configure(batch_invariant=case != "plain"):
