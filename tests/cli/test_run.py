@@ -38,6 +38,22 @@ if __name__ == "__main__":
     worker.join()
     raise SystemExit(worker.exitcode)
 """
+# A terminal sends Ctrl-C to both processes.
+INTERRUPTED = """
+import os, signal, time
+try:
+    time.sleep(0.2)
+    os.kill(os.getppid(), signal.SIGINT)
+    signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    time.sleep(0.6)
+    raise SystemExit(9)
+"""
+PROBING = """
+from importlib import metadata, util
+found = [util.find_spec("sageattention"), *metadata.distributions(name="flash-attn-3")]
+raise SystemExit(sum(map(bool, found)))
+"""
 
 
 def reports(err):
@@ -84,16 +100,46 @@ def test_another_sitecustomize_still_runs(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
-def test_the_program_takes_the_commands_place():
-    Path("program.py").write_text("import os, time; print(os.getpid(), flush=True); time.sleep(60)")
-    command = [sys.executable, "-m", "attn_dispatch", "run", "--replace", Path("program.py").absolute()]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
-        pid = int(process.stdout.readline())
-        process.terminate()
-    assert (pid, process.returncode) == (process.pid, -signal.SIGTERM)
+def test_the_program_takes_the_commands_place_with_the_usual_signals():
+    script = "echo $$; kill -PIPE $$; echo ignored"
+    for launcher in ([], [sys.executable, "-m", "attn_dispatch", "run", "--replace"]):
+        with subprocess.Popen([*launcher, "sh", "-c", script], cwd=ROOT, stdout=subprocess.PIPE) as process:
+            out = process.stdout.read()
+        assert (out, process.returncode) == (b"%d\n" % process.pid, -signal.SIGPIPE)
 
 
-@pytest.mark.parametrize(("words", "message"), [([], "name the program"), (["absent.py"], "'absent.py'")])
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_after_ctrl_c_a_program_that_is_our_child_cleans_up():
+    Path("program.py").write_text(INTERRUPTED)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        assert main(["run", "--replace", "program.py"]) == 9
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert main(["run", "--replace", "sh", "-c", "kill -TERM $$"]) == 128 + signal.SIGTERM
+
+
+def test_it_says_what_the_program_looked_for(capfd):
+    Path("program.py").write_text(PROBING)
+    assert main(["run", "program.py"]) == 0
+    advice = (
+        "looked in vain for flash_attn_3, sageattention; --provide flash_attn,flash_attn_3,sageattention "
+    )
+    assert advice in capfd.readouterr().err
+    assert main(["run", "--provide", "flash_attn,flash_attn_3,sageattention", "program.py"]) == 2
+    assert "in vain" not in capfd.readouterr().err
+
+
+def test_a_programs_own_module_named_kernels_is_left_alone():
+    Path("kernels.py").write_text("def get_kernel(name): return 4")
+    Path("program.py").write_text("import kernels; exit(kernels.get_kernel('kernels-community/flash-attn2'))")
+    assert main(["run", "program.py"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [([], "name the program"), (["absent.py"], "'absent.py'"), (["--provide", "sage", "sh"], "'sage'")],
+)
 def test_errors(words, message, capfd):
     assert main(["run", *words]) == 2
     assert message in capfd.readouterr().err
@@ -101,7 +147,7 @@ def test_errors(words, message, capfd):
 
 def backends_that_served(program, capfd):
     """Run a program that compares itself with eager attention."""
-    status = main(["run", "--replace", "--json", str(PROGRAMS / program)])
+    status = main(["run", "--replace", "--provide", "all", "--json", str(PROGRAMS / program)])
     out, err = capfd.readouterr()
     print(out, err)
     assert status == 0

@@ -6,7 +6,7 @@ import sys
 from attn_dispatch._integrations import imports
 from attn_dispatch._integrations.imports import finder
 
-ROOTS = [root for package in finder.PACKAGES for root in package.roots]
+ROOTS = [root for package in finder.PACKAGES for root in package.roots + package.extensions]
 
 
 def _unloaded():
@@ -23,5 +23,5 @@ def undoing_patches():
         _unloaded()
         sys.modules.update(real)
         sys.meta_path[:] = meta_path
-        finder._finder.hidden.clear()
+        finder._finder.__init__()
         imports._tell_transformers()

@@ -114,7 +114,7 @@ def test_flash_attention_2_and_3_when_patch_imports_comes_second():
     with undoing_patches(), pytest.MonkeyPatch.context() as patch, served(at_least=12):
         probes.is_flash_attn_2_available()  # It remembers its answer.
         patch.setattr(probes, "is_torch_cuda_available", lambda: True)  # It refuses them without a GPU.
-        attn_dispatch.patch_imports(replace=True)
+        attn_dispatch.patch_imports(replace=True, packages="all")
         runpy.run_path(str(Path(__file__).parent / "programs" / "flash_attention_model.py"))
 
 

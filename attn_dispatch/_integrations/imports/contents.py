@@ -7,11 +7,18 @@ import torch
 
 from ... import compat
 from ...compat import _masks, _sage
-from . import flash_attn_3, padding, passes, rotary, xformers_ops
+from . import dense, extension, flash_attn_3, losses, norms, padding, passes, rotary, xformers_ops
+from .finder import EMPTY
+from .hub_variants import as_in_vllm, required_first
+from .rearrange import rearrange
 
 
 def _from(module: ModuleType, prefix: str | tuple[str, ...] = "") -> dict[str, Any]:
     return {name: getattr(module, name) for name in module.__all__ if name.startswith(prefix)}
+
+
+def _named(module: ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
 
 
 _FLASH_ATTN = _from(compat, "flash_attn_")
@@ -43,13 +50,24 @@ _SAGE = {
 
 MODULES: dict[str, dict[str, Any]] = {
     "flash_attn": _FLASH_ATTN,
-    "flash_attn.bert_padding": _from(padding),
+    "flash_attn.bert_padding": _from(padding) | {"rearrange": rearrange},
     "flash_attn.flash_attn_interface": _FLASH_ATTN | _PASSES,
     "flash_attn.layers": {},
     "flash_attn.layers.rotary": _from(rotary),
+    "flash_attn.losses": {},
+    "flash_attn.losses.cross_entropy": _named(losses, "CrossEntropyLoss cross_entropy_loss"),
     "flash_attn.ops": {},
+    "flash_attn.ops.activations": _named(dense, "swiglu gelu_fwd bias_gelu sqrelu_fwd")
+    | {"swiglu_fwd": dense.swiglu, "fast_gelu_impl": dense.gelu_fwd, "bias_gelu_impl": dense.bias_gelu},
+    "flash_attn.ops.fused_dense": _named(dense, "FusedDense FusedMLP fused_dense_func fused_mlp_func"),
+    "flash_attn.ops.layer_norm": _named(norms, "DropoutAddLayerNorm dropout_add_layer_norm layer_norm"),
+    "flash_attn.ops.rms_norm": _named(norms, "DropoutAddRMSNorm RMSNorm dropout_add_rms_norm rms_norm"),
     "flash_attn.ops.triton": {},
+    "flash_attn.ops.triton.cross_entropy": _named(losses, "cross_entropy_loss"),
+    "flash_attn.ops.triton.layer_norm": _named(norms, "layer_norm_fn rms_norm_fn")
+    | {"RMSNorm": norms.TritonRMSNorm},
     "flash_attn.ops.triton.rotary": {"apply_rotary": rotary.apply_rotary},
+    "flash_attn_2_cuda": _from(extension),
     "flash_attn_interface": _from(flash_attn_3),
     "flash_attn_3": {},
     "flash_attn_3.flash_attn_interface": _from(flash_attn_3),
@@ -62,4 +80,22 @@ MODULES: dict[str, dict[str, Any]] = {
     "xformers.ops.fmha.common": _OP_TYPES,
     "xformers.ops.fmha.cutlass": _CUTLASS,
     "xformers.ops.fmha.flash": _FLASH,
+    **{name: {} for name in EMPTY},
+}
+
+_HUB_EXTENSION = _from(extension) | {
+    "varlen_fwd": required_first(extension.varlen_fwd, "q k v cu_seqlens_q cu_seqlens_k"),
+    "varlen_bwd": required_first(
+        extension.varlen_bwd, "dout q k v out softmax_lse cu_seqlens_q cu_seqlens_k"
+    ),
+}
+_VLLM = _from(flash_attn_3, ("flash_attn_", "get_")) | {
+    name: as_in_vllm(getattr(flash_attn_3, name))
+    for name in ("flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache")
+}
+# The kernels of Hugging Face's hub: the names in each, and those in its module flash_attn_interface.
+HUB: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "flash_attn2": (_FLASH_ATTN | _HUB_EXTENSION, MODULES["flash_attn.flash_attn_interface"]),
+    "flash_attn3": (_from(flash_attn_3), _from(flash_attn_3)),
+    "vllm_flash_attn3": (_VLLM, _VLLM),
 }

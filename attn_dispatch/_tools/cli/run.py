@@ -1,26 +1,35 @@
 """Run an unedited program, and serve its flash_attn, xformers, sageattention and SDPA calls.
 
-PROGRAM is a Python file, or a command such as torchrun. It and its workers run under patch_imports() and
-patch_sdpa(). Each prints its calls per backend on standard error as it ends. The exit status is PROGRAM's.
+PROGRAM is a Python file, or a command such as torchrun. In it and its workers we stand in for those packages,
+for torch's attention functions, and for FlashAttention from Hugging Face's kernels. Each process prints its
+calls per backend on standard error as it ends. The exit status is PROGRAM's.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 from ..._contract.errors import InputError
-from ..._integrations.imports import to_hide
+from ..._integrations.imports import distributions, to_hide
 from ..._integrations.imports.startup import sitecustomize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--replace] [--precision {exact,8bit}] [--json] [-m] PROGRAM [ARGS ...]"
+    parser.usage = "%(prog)s [OPTIONS] [-m] PROGRAM [ARGS ...]"
     add = parser.add_argument
     add("-m", dest="module", action="store_true", help="PROGRAM is a module, as for python -m")
+    add(
+        "--provide",
+        metavar="NAME,...",
+        help="the packages that look installed: flash_attn, flash_attn_3, xformers, sageattention, all or "
+        "none (default: flash_attn's attention, padding and rotary modules)",
+    )
     add("--replace", action="store_true", help="also stand in for packages that are installed and work")
     add("--precision", choices=("exact", "8bit"), help="that setting, for the program and its workers")
     add("program", nargs=argparse.REMAINDER, metavar="PROGRAM ARGS", help="all that follows is the program's")
@@ -31,7 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not words:
         raise InputError("name the program, as in: attn-dispatch run train.py --epochs 3")
     command = [sys.executable, "-m", *words] if arguments.module else _command(words)
-    orders = {"hidden": to_hide(arguments.replace), "json": arguments.json, "first": True}
+    named = distributions(arguments.provide)
+    orders = {"hidden": to_hide(arguments.replace), "named": named, "json": arguments.json, "first": True}
     path = os.pathsep.join(filter(None, [str(sitecustomize.FOLDER), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, sitecustomize.VARIABLE: json.dumps(orders)}
     if arguments.precision:
@@ -40,10 +50,18 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         # In this process's place, the program gets its signals. A caller in Python needs us to return.
         if os.name == "posix" and sys.argv[1:2] == ["run"]:
+            # Python ignores these two at start-up, and the program would inherit that.
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
             os.execve(command[0], command, environment)
-        return subprocess.call(command, env=environment)
+        process = subprocess.Popen(command, env=environment)
     except OSError as error:
         raise InputError(f"can't run {words[0]!r}: {error.strerror}") from error
+    # Ctrl-C reaches the program too, which decides whether and when to end.
+    while process.returncode is None:
+        with contextlib.suppress(KeyboardInterrupt):
+            process.wait()
+    return process.returncode if process.returncode >= 0 else 128 - process.returncode  # As a shell has it.
 
 
 def _command(words: list[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Applies patch_imports() and patch_sdpa() to a process that `attn-dispatch run` started, or to its workers.
+"""Applies our patches to a process that `attn-dispatch run` started, or to its workers.
 
 It does not import torch, but waits for the program to. Programs set variables such as OMP_NUM_THREADS before
 they do, and many of the processes that they start never need it.
@@ -17,7 +17,7 @@ from typing import Any
 
 VARIABLE = "_ATTN_DISPATCH_RUN"
 FOLDER = Path(__file__).parent
-_FINDER = "attn_dispatch._integrations.imports.finder"
+_INTEGRATIONS = "attn_dispatch._integrations"
 
 
 def _executed(spec: Any) -> ModuleType:
@@ -26,57 +26,81 @@ def _executed(spec: Any) -> ModuleType:
     return module
 
 
-class _AfterTorch:
-    """Patches SDPA once torch is imported. If attn_dispatch is what imports it, that must finish too."""
+class _AfterImport:
+    """Patches torch and Hugging Face's kernels once the program has imported them."""
 
-    def __init__(self) -> None:
+    def __init__(self, hub: ModuleType | None) -> None:
         self.patched = self._begun = False
+        self._hub = hub
+        self._unfinished: set[str] = set()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in ("torch", "attn_dispatch"):
+        if name not in ("torch", "attn_dispatch", "kernels"):
             return None
         # The command may have come from a checkout, or from another environment than this Python's.
-        spec: Any = PathFinder.find_spec(name, [str(FOLDER.parents[3])]) if name != "torch" else None
+        spec: Any = PathFinder.find_spec(name, [str(FOLDER.parents[3])]) if name == "attn_dispatch" else None
         for finder in sys.meta_path:
             if spec is None and finder is not self and hasattr(finder, "find_spec"):
                 spec = finder.find_spec(name, None)
-        if spec is not None and spec.loader is not None and not self._begun:
+        if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
             spec.loader.exec_module = lambda module: self._execute(execute, module)
         return spec  # type: ignore[no-any-return]
 
     def _execute(self, execute: Any, module: ModuleType) -> None:
-        outermost, self._begun = not self._begun, True
-        execute(module)
-        if outermost:
+        name = module.__name__
+        if name not in ("torch", "attn_dispatch"):
+            execute(module)
+            if name == "kernels" and self._hub:
+                self._hub.patch_kernels(module)
+            return
+        self._unfinished.add(name)
+        try:
+            execute(module)
+        finally:
+            self._unfinished.discard(name)
+        # The patch is left to whichever of the two finishes last. It may be in another thread, and waiting
+        # for it here would deadlock, since this thread still holds the module's import lock.
+        if not self._unfinished and not self._begun:
+            self._begun = True
             try:
-                import_module("attn_dispatch").patch_sdpa()
+                import_module("attn_dispatch")  # Before its submodule, as in finder.contents().
+                import_module(f"{_INTEGRATIONS}.pytorch").patch_torch()
                 self.patched = True
             except ImportError as error:
                 print(f"attn-dispatch: {sys.executable} runs with torch's own SDPA: {error}", file=sys.stderr)
 
 
-def _report(hook: _AfterTorch, first_pid: int | None, as_json: bool) -> None:
+def _report(hook: _AfterImport, finder: ModuleType, first_pid: int | None, as_json: bool) -> None:
     stats = sys.modules["attn_dispatch"].stats() if hook.patched else {}
     calls = {name: counters.calls for name, counters in stats.items() if counters.calls}
+    missed, to_provide = finder.missed()
     worker = None if os.getpid() == first_pid else os.getpid()
-    if worker and not calls:
+    if worker and not calls and not (missed and hasattr(sys, "last_value")):  # Set by an uncaught exception.
         return
     if as_json:
-        line = json.dumps({"worker": worker, "calls": calls})
+        text = json.dumps({"worker": worker, "calls": calls, "missed": missed})
     else:
-        counts = ", ".join(f"{name} {count}" for name, count in calls.items()) or "none in the main process"
-        line = f"attn-dispatch: calls per backend{f' in worker {worker}' if worker else ''}: {counts}"
-    sys.stderr.write(f"{line}\n")  # In one piece, since workers end together.
+        where, none = (f" in worker {worker}", "none") if worker else ("", "none in the main process")
+        counts = ", ".join(f"{name} {count}" for name, count in calls.items()) or none
+        text = f"attn-dispatch: calls per backend{where}: {counts}"
+        if missed:
+            names, flag = ", ".join(missed), f"--provide {','.join(to_provide)}"
+            text = f"attn-dispatch: the program looked in vain for {names}; {flag} serves that\n{text}"
+    sys.stderr.write(f"{text}\n")  # In one piece, since workers end together.
 
 
 def _start() -> None:
     orders = json.loads(os.environ[VARIABLE])
     os.environ[VARIABLE] = json.dumps(orders | {"first": False})
-    _executed(spec_from_file_location(_FINDER, FOLDER.parent / "finder.py")).install(orders["hidden"])
-    hook = _AfterTorch()
+    _, finder, hub = (
+        _executed(spec_from_file_location(f"{_INTEGRATIONS}.imports.{name}", FOLDER.parent / f"{name}.py"))
+        for name in ("guards", "finder", "hub")
+    )
+    finder.install(orders["hidden"], orders["named"])
+    hook = _AfterImport(None if orders["named"] == [] else hub)
     sys.meta_path.insert(0, hook)
-    atexit.register(_report, hook, os.getpid() if orders["first"] else None, orders["json"])
+    atexit.register(_report, hook, finder, os.getpid() if orders["first"] else None, orders["json"])
 
 
 if __name__ == "sitecustomize":
