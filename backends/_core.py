@@ -6,7 +6,7 @@ from attn_dispatch._contract.arguments import CAPTURED, Gradients, Options, Tens
 from attn_dispatch._contract.call import FEATURES, Call, describe
 from attn_dispatch._contract.device import OLD_GPU_CURE, Device
 from attn_dispatch._contract.errors import AttnDispatchError
-from attn_dispatch._contract.expression import Expression, Node, call_operator, sources
+from attn_dispatch._contract.expression import TIES, Expression, Node, call_operator, sources
 from attn_dispatch._contract.gather import gather
 from attn_dispatch._contract.layout import (
     Blank,

@@ -8,6 +8,7 @@ return 9` is `score - abs(p - j) * captured_0[h]`. Values are numbered in order,
 | `number 0.5` | An int, a float, `True` or `False` |
 | `load 0 2 3` | An element of a captured tensor, by its slot and a value for each axis |
 | `to float16 5` | A value rounded to a dtype |
+| `detach 5` | The same value, through which no gradient flows |
 | `add 0 5` | One of OPERATIONS |
 | `aten.gelu 5 approximate='tanh'` | Any other of torch's pointwise operators |
 
@@ -55,16 +56,19 @@ OPERATIONS = {
     "bitwise_not": Operation(1, most="int"),
     "where": Operation(3),  # Its first operand is a bool.
 }
+# The share of the gradient that the first operand gets where both are equal. The second gets the rest.
+# torch's releases differ in this, so every backend takes it from here. abs() has a slope of zero at zero.
+TIES = {"minimum": 0.5, "maximum": 0.5, "clamp_min": 1.0, "clamp_max": 1.0}
 # Pointwise, though torch does not tag them so in every release.
 _UNTAGGED = ("log_sigmoid", "softplus", "leaky_relu", "elu", "hardtanh", "square", "__lshift__", "__rshift__")
 
 
 class Node(NamedTuple):
-    """`op` is "argument", "number", "load", "to", "aten" or one of OPERATIONS.
+    """`op` is "argument", "number", "load", "to", "detach", "aten" or one of OPERATIONS.
 
     `value` is then the argument's name, the number, the slot, the dtype's name or the operator's name.
-    A load counts a negative index from the end, and then clamps it to the axis. An int divided by zero is
-    some int.
+    A load counts a negative index from the end, and then clamps it to the axis. An int divided by zero
+    gives zero.
     """
 
     op: str
@@ -137,6 +141,9 @@ class _Builder:
             if words[0] not in _CASTS:
                 self.fail(f"expected a cast to one of {', '.join(_CASTS)}, got one to {quoted(words[0])}")
             node = Node("to", type_of(getattr(torch, words[0])), self._operands([words[1]]), words[0])
+        elif op == "detach":
+            (place,) = self._operands(words)
+            node = Node(op, "float", (place,)) if self.nodes[place].type == "float" else self.nodes[place]
         elif op.startswith("aten."):
             node = self._other(op.removeprefix("aten."), words)
         else:
@@ -206,19 +213,30 @@ class _Builder:
             dtype = call_operator(node, samples).dtype
         except (RuntimeError, TypeError, AttributeError) as error:
             self.fail(f"{op}() does not take these operands: {clipped(error)}")
+        if dtype.is_complex:
+            self.fail(f"expected bools, ints and floats, got a complex number from {op}()")
         if dtype.is_floating_point:  # Given ints, it would compute in torch's default dtype.
             node = node._replace(operands=(self.converted(operands[0], "float"), *operands[1:]))
         return node._replace(type=type_of(dtype))
 
 
-def _is_pointwise(op: str) -> bool:
-    """A stored graph names these, so none may write, draw random numbers or do more than compute."""
+def _tags(op: str) -> set[torch.Tag]:
     packet: Any = getattr(torch.ops.aten, op, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return False
-    tags = {tag for name in packet.overloads() for tag in getattr(packet, name).tags}
-    is_pure = torch.Tag.nondeterministic_seeded not in tags and not op.endswith("_")
-    return op in _UNTAGGED or (torch.Tag.pointwise in tags and is_pure)
+        return set()
+    return {tag for name in packet.overloads() for tag in getattr(packet, name).tags}
+
+
+@functools.lru_cache(maxsize=1024)
+def is_random(op: str) -> bool:
+    return torch.Tag.nondeterministic_seeded in _tags(op)
+
+
+def _is_pointwise(op: str) -> bool:
+    """A stored graph names these, so none may write, draw random numbers or do more than compute."""
+    return op in _UNTAGGED or (
+        torch.Tag.pointwise in _tags(op) and not is_random(op) and not op.endswith("_")
+    )
 
 
 def sources(nodes: Sequence[Node], results: Iterable[int]) -> set[int]:

@@ -1,93 +1,225 @@
-"""The tape as torch.compile can follow it.
+"""Records a function while Dynamo traces it.
 
-On an object of ours Dynamo can't follow `~x` or `table[x, y]`, and takes `x == n` for False if n is symbolic.
-So here a function gets blank tensors, and a mode writes down what it does with them. A blank has the shape
-(0, its value's place). Whatever is made of one behind the mode's back keeps that, and can't pass for data.
+Dynamo can't follow every operator on a stand-in, so here the function gets blanks: uninitialised tensors of
+the right shape and dtype, which the graph never reads. A mode catches each torch call and hands it to a
+`comptime` callback. Those run as plain Python during compilation, so they can record the call with the same
+code as eager mode, on Dynamo's fake tensors. Their answer comes back as a constant.
 """
 
-import operator
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node, Proxy
 from torch.overrides import TorchFunctionMode
 
-from .errors import UnsupportedError
-from .tape import FIRST_STEP, OPERATORS, UNREADABLE, StandIn, Tape, as_tuple
+from .errors import InputError
+from .interception import intercept
+from .tape import FIRST_STEP, Tape
+from .values import Value, scalar
 
-# The names under which Python's operators arrive: a tensor's methods or, in an export, `operator`'s.
-_REFLECTED = {f"__r{short}__": name for short, name in OPERATORS.items()} | {"__rdiv__": "div"}
-_DIRECT = {
-    spelling: name
-    for short, name in OPERATORS.items()
-    for spelling in (short, f"{short}_", f"i{short}", f"__i{short}__", f"{name}_")
-} | {"__idiv__": "div", "invert": "bitwise_not", "__invert__": "bitwise_not"}
+# Calls that a blank answers correctly by itself.
+_METADATA = ("__get__", "getattr", "size", "dim", "numel", "__len__", "sym_size")
 
 
-class DynamoTape(Tape):
-    def __init__(self, name: str, q: Tensor, captured: list[Tensor], compiling: bool) -> None:
-        super().__init__(name, q, captured, compiling)
-        self._blanks: dict[int, Tensor] = {}
+class Recorder(TorchFunctionMode):
+    """The half that Dynamo traces. Each callback reads the locals of the method that names it."""
 
-    def call(self, function: Callable[..., Any], first: int) -> Any:
-        blanks = [self.blank(StandIn(self, place)) for place in range(first, FIRST_STEP)]
-        with _Intercepting(self):
-            return function(*blanks)
-
-    def blank(self, value: Any) -> Any:
-        if not isinstance(value, StandIn):
-            return value
-        blank = torch.empty((0, value.place), dtype=value.dtype, device=self.q.device)
-        self._blanks[value.place] = blank
-        return blank
-
-    def place_of(self, value: Any) -> int:
-        if not _is_blank(value):
-            return super().place_of(value)
-        place: int = value.shape[1]
-        if self._blanks[place] is value:
-            return place
+    def __init__(self, q: Tensor) -> None:
         from torch._dynamo.comptime import comptime
 
-        comptime(_require_abs)
-        return self.add(f"abs {place}").place
-
-    def load(self, tensor: Tensor, indices: tuple[Any, ...]) -> Any:
-        with torch._C.DisableTorchFunction():  # A Row comes here with the mode still on.
-            return self.blank(super().load(tensor, indices))
-
-
-def _is_blank(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dim() == 2 and value.shape[0] == 0
-
-
-def _require_abs(context: Any) -> None:
-    """Python's abs() is the one operation that Dynamo is known to show no mode. This runs as it compiles."""
-    node = context.get_local("value").as_proxy().node
-    while node.target is operator.abs:
-        node = node.args[0]
-    if node.target is not torch.empty:
-        raise UnsupportedError(f"torch.compile can't follow {node.target} in a score_mod or mask_mod")
-
-
-class _Intercepting(TorchFunctionMode):
-    def __init__(self, tape: DynamoTape) -> None:
         super().__init__()
-        self._tape = tape
+        self._seen: list[Any] = []  # Every operand so far. Those that the tapes capture are picked from it.
+        self._root = root = torch.empty((), dtype=torch.float32, device=q.device)  # noqa: F841
+        comptime(_start)
+
+    def run(self, name: str, function: Callable[..., Any], first: int) -> int:
+        """Record a function, and return how many tensors the call has captured so far."""
+        from torch._dynamo.comptime import comptime
+
+        comptime(_begin)
+        blanks = self._blanks(())
+        with self:
+            result = function(*blanks)
+        self._keep([result])
+        seen = self._seen  # noqa: F841
+        comptime(_end)
+        return int(_answer())
+
+    def finish(self) -> tuple[list[str], list[Any]]:
+        """Return the functions' texts, and the tensors and numbers that they load."""
+        from torch._dynamo.comptime import comptime
+
+        comptime(_finish)
+        texts, chosen = _answer()
+        return list(texts), [self._seen[index] for index in chosen]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tape, name, kwargs = self._tape, function.__name__, kwargs or {}
-        is_index = name in ("__getitem__", "getitem")
-        operands = as_tuple(args[1]) if is_index else [*args, *kwargs.values()]
-        if name == "__get__" or True not in [_is_blank(operand) for operand in operands]:
+        from torch._dynamo.comptime import comptime
+
+        kwargs = kwargs or {}
+        self._keep([args, list(kwargs.values())])
+        comptime(_intercept)
+        outcome = _answer()
+        if outcome == "run":
             return function(*args, **kwargs)
-        if name == "__bool__":
-            tape.fail(UNREADABLE)
-        if is_index:
-            return tape.load(args[0], as_tuple(args[1]))
-        if name in _REFLECTED:
-            return tape.blank(tape.apply(_REFLECTED[name], (args[1], args[0]), kwargs))
-        if name in _DIRECT:
-            return tape.blank(tape.apply(_DIRECT[name], args, kwargs))
-        return tape.blank(tape.intercept(function, args, kwargs))
+        comptime(_describe)
+        blanks = self._blanks(args)
+        return tuple(blanks) if outcome == "tuple" else blanks[0]
+
+    def _keep(self, items: Any) -> None:
+        for x in items:
+            if isinstance(x, (tuple, list)):
+                self._keep(x)
+            elif isinstance(x, (Tensor, int, float)):
+                self._seen.append(x)
+
+    def _blanks(self, args: Any) -> list[Tensor]:
+        blanks = []
+        for dtype, sizes in _answer():
+            shape = [size if size >= 0 else args[0].shape[size] for size in sizes]
+            blanks.append(self._root.to(getattr(torch, dtype), copy=True).expand(shape))
+        return blanks
+
+
+def _answer() -> Any:
+    complaint, answer = _last_answer()
+    if complaint:
+        raise InputError(complaint)
+    return answer
+
+
+def _last_answer() -> tuple[str, Any]:
+    return _state.answer
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+_last_answer._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+class _State:
+    """The half that runs during compilation. Dynamo compiles one frame at a time, so one will do."""
+
+    answer: tuple[str, Any]
+
+    def start(self, q: Tensor, root: Node) -> None:
+        self.q, self.root, self.last_node = q, root, root
+        self.tapes: list[Tape] = []
+        self.captured: list[Any] = []
+        self.values: dict[Node, Value] = {}  # By blank.
+        self.unplaced: list[Value] = []  # Those whose blanks are about to be made.
+        self.seen: dict[int, int] = {}  # Indices into Recorder._seen, by the fake value's id.
+        self.grad_enabled = torch.is_grad_enabled()
+
+    def convert(self, x: Any) -> Any:
+        """Replace the graph's nodes by traced values, fake tensors and symbolic numbers."""
+
+        def one(x: Any) -> Any:
+            node = x.node if isinstance(x, Proxy) else x
+            return self.values.get(node, node.meta.get("example_value")) if isinstance(node, Node) else x
+
+        return torch.fx.node.map_aggregate(x, one)
+
+    def catch_up(self) -> None:
+        """Read the graph's new nodes. Dynamo hides some operations from modes, such as abs()."""
+        tape = self.tapes[-1]
+        while (node := self.last_node.next).op != "root":
+            self.last_node, name = node, getattr(node.target, "__name__", node.target)
+            if name == "_set_grad_enabled":
+                self.grad_enabled = bool(node.args[0])
+            elif name == "_enter_inference_mode":
+                tape.fail("torch.compile can't follow torch.inference_mode() here. Use torch.no_grad()")
+            elif name == "expand" and node.all_input_nodes[0].args[:1] == (self.root,):
+                self.values[node] = self.unplaced.pop(0)
+            elif name not in _METADATA and any(x in self.values for x in node.all_input_nodes):
+                with torch.set_grad_enabled(self.grad_enabled):
+                    self.values[node] = intercept(tape, node.target, *self.convert((node.args, node.kwargs)))
+
+
+_state = _State()
+
+
+def _callback(body: Callable[[Callable[[str], Any]], Any]) -> Callable[[Any], None]:
+    """An error becomes an answer too, which the traced half raises. Dynamo then falls back to eager mode."""
+
+    @functools.wraps(body)
+    def callback(context: Any) -> None:
+        try:
+            _state.answer = "", body(context.get_local)
+        except InputError as error:
+            _state.answer = str(error), None
+
+    return callback
+
+
+def _proxy(variable: Any) -> Any:
+    try:
+        return variable.as_proxy()
+    except NotImplementedError:
+        return _state.tapes[-1].fail(f"expected scalars, got {variable.python_type().__name__}")
+
+
+def _descriptions(operand: Any = None) -> tuple[tuple[str, tuple[int, ...]], ...]:
+    """Give each new blank's dtype and shape. A symbolic size is given as a negative axis of the operand."""
+
+    def size_of(size: Any) -> int:
+        sizes = [] if isinstance(size, int) else [str(each) for each in operand.shape]
+        return sizes.index(str(size)) - len(sizes) if str(size) in sizes else int(size)
+
+    return tuple((str(x.dtype).removeprefix("torch."), tuple(map(size_of, x.shape))) for x in _state.unplaced)
+
+
+@_callback
+def _start(local: Any) -> None:
+    root = local("root").as_proxy().node
+    # Dynamo would inline the forward() of an autograd.Function whose inputs need no gradient.
+    root.meta["example_value"].requires_grad_()
+    _state.start(local("q").as_proxy().node.meta["example_value"], root)
+
+
+@_callback
+def _begin(local: Any) -> Any:
+    tape = Tape(local("name").as_python_constant(), _state.q, _state.captured, True)
+    _state.tapes.append(tape)
+    _state.unplaced = [Value(tape, place) for place in range(local("first").as_python_constant(), FIRST_STEP)]
+    return _descriptions()
+
+
+@_callback
+def _intercept(local: Any) -> str:
+    _state.catch_up()
+    function = local("function").as_python_constant()
+    if function.__name__ in _METADATA:
+        return "run"
+    args, kwargs = _state.convert((_proxy(local("args")), _proxy(local("kwargs"))))
+    if (result := intercept(_state.tapes[-1], function, args, kwargs)) is None:
+        return "run"
+    _state.unplaced = list(result) if isinstance(result, tuple) else [result]
+    return "tuple" if isinstance(result, tuple) else "one"
+
+
+@_callback
+def _describe(local: Any) -> Any:
+    args = _state.convert(_proxy(local("args")))
+    return _descriptions(args[0] if args else None)
+
+
+@_callback
+def _end(local: Any) -> int:
+    _state.catch_up()
+    tape = _state.tapes[-1]
+    tape.add(f"return {scalar(tape, _state.convert(_proxy(local('result'))))}")
+    _state.seen = {id(x): index for index, x in enumerate(_state.convert(local("seen").as_proxy()))}
+    if any(id(x) not in _state.seen for x in tape.operands()):
+        tape.fail("torch.compile can't follow one of its operations on a captured tensor")
+    return len(_state.captured)
+
+
+@_callback
+def _finish(local: Any) -> Any:
+    texts = tuple(tape.text() for tape in _state.tapes)
+    chosen = tuple(_state.seen[id(x)] for x in _state.captured)
+    vars(_state).clear()  # Let go of the graph.
+    return texts, chosen

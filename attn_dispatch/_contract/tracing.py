@@ -1,42 +1,72 @@
 """Turns a score_mod and a mask_mod into the text of expression.py and the tensors that it loads.
 
 Every call runs the functions on stand-ins. That takes microseconds, where torch's tracers take milliseconds,
-and leaves no cache that could miss a changed value. Checks wait for parse(), which runs once for each text.
+and leaves no cache that could miss a changed value. Most checks wait for parse(), which is cached by text.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.compiler import is_dynamo_compiling
 
+from . import eager
 from .arguments import CAPTURED
 from .errors import InputError
 from .expression import ARGUMENT_TYPES
 from .layout import materialized
-from .tape import Tape
-from .tape_in_dynamo import DynamoTape
+from .tape import Tape, is_whole
+from .tape_in_dynamo import Recorder
 
 
 def trace(options: dict[str, Any], q: Tensor, compiling: bool) -> dict[str, Tensor]:
     """Replace the functions among the options by their texts, and return the tensors that these load."""
-    captured: list[Tensor] = []
-    tapes, scored = [], 0
-    for name, first in (("score_mod", 0), ("mask_mod", 1)):
-        if (function := options[name]) is None:
-            continue
-        if not callable(function):
-            arguments = ", ".join(list(ARGUMENT_TYPES)[first:])
-            raise InputError(f"{name}: expected a function of ({arguments}), got {type(function).__name__}")
-        tape = (DynamoTape if is_dynamo_compiling() else Tape)(name, q, captured, compiling)
-        result = tape.call(function, first)
-        tape.steps.append(f"return {tape.place_of(result)}")
-        tapes.append(tape)
-        scored = len(captured) if name == "score_mod" else scored
-    for tape in tapes:
-        options[tape.name] = tape.text()
+    # Each function's first argument, as a place among ARGUMENT_TYPES.
+    given = [
+        (name, first) for name, first in (("score_mod", 0), ("mask_mod", 1)) if options[name] is not None
+    ]
+    for name, first in given:
+        if not callable(options[name]):
+            arguments, got = ", ".join(list(ARGUMENT_TYPES)[first:]), type(options[name]).__name__
+            raise InputError(f"{name}: expected a function of ({arguments}), got {got}")
+    if not given:
+        return {}
+    counts = []
+    if is_dynamo_compiling():
+        recorder = Recorder(q)
+        # At a graph break inside a loop Dynamo gives up the whole frame, which then takes the other branch.
+        for name, first in given:
+            counts.append(recorder.run(name, options[name], first))
+        texts, captured = recorder.finish()
+    else:
+        captured, tapes = [], []
+        callback = set_eval_frame(None)  # After a graph break, Dynamo would compile the frames below.
+        try:
+            for name, first in given:
+                tapes.append(Tape(name, q, captured, compiling))
+                eager.run(tapes[-1], options[name], first)
+                counts.append(len(captured))
+            texts = [tape.text() for tape in tapes]
+        finally:
+            set_eval_frame(callback)
+    for index, (name, _) in enumerate(given):
+        options[name] = texts[index]
+    scored = counts[0] if given[0][0] == "score_mod" else 0
     tensors = {}
-    for slot, tensor in enumerate(captured):
-        # No gradient flows back through a mask.
-        tensor = tensor.detach() if slot >= scored and tensor.requires_grad else tensor
-        tensors[CAPTURED[slot]] = tensor if compiling else materialized(tensor)
+    for slot, x in enumerate(captured):
+        x = _on_device(x, q, compiling)
+        x = x.detach() if slot >= scored and x.requires_grad else x  # No gradient flows back through a mask.
+        tensors[CAPTURED[slot]] = x if compiling else materialized(x)
     return tensors
+
+
+def _on_device(x: Any, q: Tensor, compiling: bool) -> Tensor:
+    if isinstance(x, Tensor):  # torch lets a 0-d tensor on the CPU meet those of any device.
+        return x.to(q.device) if x.dim() == 0 and x.is_cpu and not q.is_cpu else x
+    if is_whole(x):
+        return q.new_full((), x, dtype=torch.int64)
+    dtype = torch.float32 if q.is_mps else torch.float64
+    # A graph keeps a float symbolic only as an operand of arithmetic.
+    is_symbolic = compiling or not isinstance(x, float)
+    return q.new_ones((), dtype=dtype) * x if is_symbolic else q.new_full((), x, dtype=dtype)

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import CAPTURED, Expression, Node, call_operator
+from .._core import CAPTURED, TIES, Expression, Node, call_operator
 from .._spans import Span
 
 # Takes the gradient of score_mod's results. Returns that of its scores, and adds to the captured tensors'.
 PullBack = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
+# Takes a captured tensor's name, and an index for each of its axes. Returns those elements.
+Load = Callable[[str, list[Tensor]], Tensor]
 
 
 @dataclass
@@ -25,9 +27,11 @@ class Functions:
 
     def hidden(self) -> list[Tensor]:
         mask_mod = self.span.call.mask_mod
-        return [] if mask_mod is None else [~self._evaluate(mask_mod, None, {}, None)]
+        return [] if mask_mod is None else [~self._evaluate(mask_mod, None, self._loader({}), None)]
 
-    def modified(self, scores: Tensor, variables: Mapping[str, Tensor], hidden: list[Tensor]) -> Tensor:
+    def modified(
+        self, scores: Tensor, variables: Mapping[str, Tensor], hidden: list[Tensor], load: Load | None = None
+    ) -> Tensor:
         """Apply score_mod, with `variables` in place of the captured tensors of their names.
 
         No gradient leaves a hidden score, where the function may well be NaN.
@@ -38,33 +42,42 @@ class Functions:
         unseen = None
         for condition in hidden if torch.is_grad_enabled() else ():
             unseen = condition if unseen is None else unseen | condition
-        return self._evaluate(score_mod, scores, variables, unseen).to(scores.dtype).expand(scores.shape)
+        results = self._evaluate(score_mod, scores, load or self._loader(variables), unseen)
+        return results.to(scores.dtype).expand(scores.shape)
 
     def with_pull_back(
         self, scores: Tensor, trained: Mapping[str, Tensor], hidden: list[Tensor]
     ) -> tuple[Tensor, PullBack]:
-        """`trained` holds captured tensors in the accumulator's dtype."""
+        """Autograd stops at the loaded elements, or each chunk would make a whole table's gradient."""
+        loads: list[tuple[str, list[Tensor], Tensor]] = []
+
+        def load(name: str, indices: list[Tensor]) -> Tensor:
+            elements = _load(getattr(self.span.tensors, name).detach(), indices)
+            if name in trained:
+                loads.append((name, indices, elements.requires_grad_()))
+            return elements
+
         with _own_autograd():
             scores = scores.detach().requires_grad_()
-            variables = {name: x.detach().requires_grad_() for name, x in trained.items()}
-            results = self.modified(scores, variables, hidden)
+            results = self.modified(scores, {}, hidden, load)
 
         def pull_back(d_results: Tensor, totals: Mapping[str, Tensor]) -> Tensor:
             if not results.requires_grad:
                 return torch.zeros_like(d_results)
             with _own_autograd():
-                leaves = [scores, *variables.values()]
+                leaves = [scores, *(elements for _, _, elements in loads)]
                 d_scores, *grads = torch.autograd.grad(results, leaves, d_results, allow_unused=True)
-            for name, grad in zip(variables, grads, strict=True):
+            for (name, indices, _), grad in zip(loads, grads, strict=True):
                 if grad is not None:
-                    totals[name].add_(grad)
+                    _accumulate(totals[name], indices, grad.to(totals[name].dtype))
             return torch.zeros_like(d_results) if d_scores is None else d_scores.contiguous()
 
         return results.detach(), pull_back
 
-    def _evaluate(
-        self, expression: Expression, scores: Any, variables: Mapping[str, Tensor], unseen: Tensor | None
-    ) -> Tensor:
+    def _loader(self, variables: Mapping[str, Tensor]) -> Load:
+        return lambda name, indices: _load(variables.get(name, getattr(self.span.tensors, name)), indices)
+
+    def _evaluate(self, expression: Expression, scores: Any, load: Load, unseen: Tensor | None) -> Tensor:
         call, nodes = self.span.call, expression.nodes
         # Vectorised and scalar code round some functions differently, by far less than float32 shows.
         real = torch.float64 if "batch_invariant" in call.features else call.accumulator_dtype
@@ -79,7 +92,7 @@ class Functions:
                 value = _number(node.value, dtypes[node.type], call.torch_device)
             elif node.op == "load":
                 name = CAPTURED[node.value]
-                value = _load(variables.get(name, getattr(self.span.tensors, name)), operands)
+                value = load(name, [*map(_inside, operands, getattr(self.span.tensors, name).shape)])
             elif node.op == "aten":
                 later = [nodes[x].value if nodes[x].op == "number" else values[x] for x in node.operands[1:]]
                 value = call_operator(node, [operands[0], *later])
@@ -106,22 +119,46 @@ def _number(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=dtype, device=device)
 
 
+def _inside(index: Tensor, size: int) -> Tensor:
+    return torch.where(index < 0, index + size, index).clamp(0, size - 1)
+
+
+def _flat(table: Tensor, indices: list[Tensor]) -> Any:
+    return sum(index * math.prod(table.shape[axis + 1 :]) for axis, index in enumerate(indices))
+
+
 def _load(table: Tensor, indices: list[Tensor]) -> Tensor:
     if not indices:
         return table
-    sizes = table.shape
-    inside = [torch.where(i < 0, i + n, i).clamp(0, n - 1) for i, n in zip(indices, sizes, strict=True)]
     if table.requires_grad and table.is_cpu and torch.is_grad_enabled():
-        # This gradient is summed in order on a CPU, as that of indexing is elsewhere.
-        flat: Any = sum(index * math.prod(sizes[axis + 1 :]) for axis, index in enumerate(inside))
+        flat = _flat(table, indices)  # See _accumulate().
         return table.flatten().index_select(0, flat.flatten()).view(flat.shape)
-    element: Tensor = torch.ops.aten.index(table, inside)  # Brackets would read a 0-d index on the host.
+    element: Tensor = torch.ops.aten.index(table, indices)  # Brackets would read a 0-d index on the host.
     return element
+
+
+def _accumulate(total: Tensor, indices: list[Tensor], terms: Tensor) -> None:
+    """Add in a fixed order, which index_add_ does on a CPU and index_put_ does on a GPU."""
+    if not indices:
+        total.add_(terms)
+    elif total.is_cpu:
+        total.view(-1).index_add_(0, _flat(total, indices).flatten(), terms.flatten())
+    else:
+        total.view(-1).index_put_((_flat(total, indices).flatten(),), terms.flatten(), accumulate=True)
+
+
+def _with_our_ties(op: str, x: Tensor, y: Tensor) -> Tensor:
+    """Compute one of TIES from operations whose derivatives are the same in every torch."""
+    first_wins = (x <= y if op in ("minimum", "clamp_max") else x >= y) | x.isnan()
+    result = torch.where(first_wins, x, y)
+    return result if TIES[op] == 1 else torch.where(x == y, x * TIES[op] + y * (1 - TIES[op]), result)
 
 
 def _compute(node: Node, operands: list[Tensor], real: torch.dtype) -> Tensor:
     if node.op == "to":
         return operands[0].to(real if node.value == "float64" else getattr(torch, node.value))
+    if node.op in TIES and any(x.requires_grad for x in operands):
+        return _with_our_ties(node.op, *operands)
     if node.op in ("floor_divide", "remainder") and node.type == "int":
         # A CPU traps on x // 0 and on the least int // -1.
         x, y = operands

@@ -235,17 +235,16 @@ MANY = [torch.ones(()) for _ in range(9)]
         (lambda b, h, p, j: p.item() > 1, "torch.where"),
         (lambda b, h, p, j: p - j, "return a bool, got an int"),
         (lambda b, h, p, j: None, "scalars, got NoneType"),
-        (lambda b, h, p, j: TABLE[h].sum() > 0, "an index for each"),
-        (lambda b, h, p, j: torch.dot(TABLE[h], TABLE[b]) > 0, "an index for each"),
-        (lambda b, h, p, j: TABLE[0] > j, "an index for each"),
-        (lambda b, h, p, j: TABLE[:, j] > 0, "scalars, got slice"),
+        (lambda b, h, p, j: TABLE.repeat(1, 9)[h].sum() > 0, "vectors of 1 to 32 elements"),
+        (lambda b, h, p, j: j < TABLE, "an index for each"),
+        (lambda b, h, p, j: TABLE[:, j] > 0, "a scalar, got a vector of 4"),
+        (lambda b, h, p, j: TABLE[:, j] > TABLE[h], "vectors of one length"),
         (lambda b, h, p, j: TABLE[b, h, j] > 0, "2 indices"),
         (lambda b, h, p, j: TABLE[h, j / 2] > 0, "ints as indices"),
         (lambda b, h, p, j: TABLE[:0][h, j] > 0, "at least one element"),
         (lambda b, h, p, j: TABLE.to("meta")[h, j] > 0, "captures: expected a tensor on q's device"),
         (lambda b, h, p, j: j.cumsum(0) > 0, "pointwise operations on scalars, got 'cumsum'"),
-        (lambda b, h, p, j: j.add_(1) > 0, "got 'add_'"),
-        (lambda b, h, p, j: torch.stack([p, j]), "a list"),
+        (lambda b, h, p, j: torch.tensor([p, j]), "scalars, got list"),
         (lambda b, h, p, j: (j / 2) & 1, "bools or ints"),
         (lambda b, h, p, j: j + j < 2**70, "64 bits"),
         (lambda b, h, p, j: sum(MANY, j) > 0, "at most 8 tensors"),
@@ -334,22 +333,6 @@ def test_compiled_graphs_see_changed_values_and_stop_compiling():
             lambda x=given: compiled(*x), lambda x=given: model.expected(*x), [*inputs, *model.parameters()]
         )
     assert counter.frame_count == 2
-
-
-def test_what_dynamo_shows_no_mode_is_followed_or_refused():
-    q, k, v = small(grad=False).values()
-
-    def compiled(score_mod):
-        return torch.compile(
-            lambda: attention(q, k, v, score_mod=score_mod), backend="eager", fullgraph=True
-        )()
-
-    def folded(score, b, h, p, j):
-        return abs(score)
-
-    assert_close(compiled(folded), attention(q, k, v, score_mod=folded))
-    with pytest.raises(Exception, match="can't follow"):
-        compiled(lambda score, b, h, p, j: torch.zeros(score.shape))
 
 
 def test_an_exported_graph_can_be_stored_and_trained():

@@ -166,6 +166,16 @@ def test_derivatives_at_ties(device):
     check(device, lambda s, b, h, p, j: chosen(b, h, s, table[j]), scores=table.detach()[:, None])
 
 
+def test_detach_and_short_vectors(device):
+    points = torch.randn(11, 3, requires_grad=True)
+
+    def score_mod(s, b, h, p, j):
+        d = points[p] - points[j]
+        return s * s.detach() - d.norm() + torch.dot(points[p], points[j].detach()) * d[h] + d.abs().amax()
+
+    check(device, score_mod)
+
+
 def test_casts(device):
     dtypes = [F16, BF16, torch.int8, torch.uint8, torch.int16, torch.int32, torch.bool]
     chosen = by_head(*(lambda x, y, to=to: (x if to.is_floating_point else y).to(to) for to in dtypes))

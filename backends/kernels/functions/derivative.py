@@ -1,10 +1,10 @@
-"""The derivative of a score_mod, in reverse mode and by torch's rules for ties and NaNs."""
+"""The derivative of a score_mod, in reverse mode."""
 
 import math
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from ..._core import Expression, Node
+from ..._core import TIES, Expression, Node
 
 _COMPARISONS = ("lt", "gt", "ge", "eq", "ne")
 Operand = int | float  # A node's place, or a number.
@@ -28,7 +28,11 @@ def pull_back(expression: Expression, trained: Collection[int]) -> PullBack:
     ]
     needed = set(leaves)
     for place, node in enumerate(nodes):
-        if node.type == "float" and node.op != "load" and not needed.isdisjoint(node.operands):
+        if (
+            node.type == "float"
+            and node.op not in ("load", "detach")
+            and not needed.isdisjoint(node.operands)
+        ):
             needed.add(place)
 
     gradients = {len(nodes) - 1: graph.gradient}
@@ -117,13 +121,16 @@ def _shares(f: Callable[..., int], node: Node, y: int, g: int) -> list[int | Non
             is_flat = f("bitwise_and", f("eq", a, 0.0), f("ge", b, 0.0))
             by_exponent = f("mul", g, f("mul", y, f("log", a)))
             return [f("where", f("eq", b, 0.0), 0.0, by_base), f("where", is_flat, 0.0, by_exponent)]
-        case "minimum" | "maximum":
-            share = f("where", f("eq", a, b), f("mul", g, 0.5), g)
-            loses = "gt" if node.op == "minimum" else "lt"
-            return [f("where", f(loses, a, b), 0.0, share), f("where", f(loses, b, a), 0.0, share)]
-        case "clamp_min" | "clamp_max":
-            low, high = (b, a) if node.op == "clamp_min" else (a, b)
-            return [f("where", f("ge", high, low), g, 0.0), f("where", f("lt", high, low), g, 0.0)]
+        case "minimum" | "maximum" | "clamp_min" | "clamp_max":
+            wins = "lt" if node.op in ("minimum", "clamp_max") else "gt"
+
+            def share(x: int, other: int, at_tie: float) -> int:
+                if at_tie == 1:
+                    return f("where", f(wins, other, x), 0.0, g)
+                tied = f("where", f("eq", x, other), f("mul", g, at_tie), 0.0) if at_tie else 0.0
+                return f("where", f(wins, x, other), g, tied)
+
+            return [share(a, b, TIES[node.op]), share(b, a, 1 - TIES[node.op])]
         case _:
             assert node.op == "where", node
             return [None, f("where", a, g, 0.0), f("where", a, 0.0, g)]

@@ -112,6 +112,8 @@ class Writer:
             case "to":
                 kept = {"bool": "bool", "float64": "float"}.get(node.value)
                 return f"ops::to<{kept or STORED_TYPES[getattr(torch, node.value)]}>({names[0]})"
+            case "detach":
+                return names[0]
             case "where":
                 return "{} ? {} : {}".format(*names)
             case "bitwise_not":
