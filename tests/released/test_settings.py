@@ -6,7 +6,11 @@ import pytest
 import attn_dispatch
 
 DATA = Path(__file__).parent / "data"
-MEANINGS = json.loads((DATA / "settings.json").read_text())
+MEANINGS = {
+    f"{path.parent.name}/settings/{name}": settings
+    for path in sorted(DATA.glob("*/settings.json"))
+    for name, settings in json.loads(path.read_text()).items()
+}
 
 pytestmark = pytest.mark.usefixtures("fresh")
 
@@ -22,11 +26,11 @@ def known_part(actual, released):
 
 @pytest.mark.parametrize("name", MEANINGS)
 def test_a_file_means_what_it_did(monkeypatch, name):
-    monkeypatch.setenv("ATTN_DISPATCH_CONFIG", str(DATA / "settings" / name))
+    monkeypatch.setenv("ATTN_DISPATCH_CONFIG", str(DATA / name))
     settings = attn_dispatch.get_config().model_dump(mode="json", by_alias=True)
     assert known_part(settings, MEANINGS[name]) == MEANINGS[name]
 
 
 def test_a_cache_folder_in_the_home_folder(monkeypatch):
-    monkeypatch.setenv("ATTN_DISPATCH_CONFIG", str(DATA / "settings" / "every_key.toml"))
+    monkeypatch.setenv("ATTN_DISPATCH_CONFIG", str(DATA / "4e82310" / "settings" / "every_key.toml"))
     assert attn_dispatch.get_config().cache_dir == Path.home() / "kernels"

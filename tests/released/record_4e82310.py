@@ -1,6 +1,6 @@
-"""How data/ was made: by running this file with release 4e82310 on the path. Never run it with a later one.
+"""How data/4e82310/ was made: by running this file with that release on the path, never with a later one.
 
-data/settings/ also has that release's examples and its H100 table, and a file with every key.
+Its settings/ also has that release's examples and its H100 table, and a file with every key.
 """
 
 import json
@@ -15,7 +15,7 @@ import torch
 import attn_dispatch
 from attn_dispatch import attention, quantize_kv
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parent / "data" / "4e82310"
 PRINT_SETTINGS = "import attn_dispatch; print(attn_dispatch.get_config().model_dump_json(by_alias=True))"
 
 
@@ -38,16 +38,17 @@ class Decoder(torch.nn.Module):
         return (attention(q, k, v, k_scale=k_scale, v_scale=v_scale, block_table=table, kv_lens=lens),)
 
 
-def export(name, module, inputs):
+def export(name, module, inputs, folder=DATA):
     program = torch.export.export(module, inputs)
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)
-    torch.export.save(program, DATA / f"{name}.pt2")
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes:
+            node.meta.pop("stack_trace", None)
+    torch.export.save(program, folder / f"{name}.pt2")
     outputs, leaves = module(*inputs), [x for x in inputs if x.requires_grad]
     d_outputs = [torch.randn_like(out) for out in outputs]
     gradients = torch.autograd.grad(outputs, leaves, d_outputs) if leaves else ()
     numbers = {"inputs": inputs, "outputs": outputs, "d_outputs": d_outputs, "gradients": gradients}
-    torch.save(numbers | {"torch": str(torch.__version__)}, DATA / f"{name}.pt")
+    torch.save(numbers | {"torch": str(torch.__version__)}, folder / f"{name}.pt")
 
 
 def pickle_public_values():
@@ -75,8 +76,12 @@ def main():
     tuned = DATA / "settings" / "tuned_on_cpu.toml"
     tune = ["-m", "attn_dispatch", "tune", "--device", "cpu", "--time-limit", "20", "--force", "-o", tuned]
     subprocess.run([sys.executable, *tune], check=True)
+    record_meanings(DATA)
+
+
+def record_meanings(folder):
     meanings = {}
-    for path in sorted((DATA / "settings").iterdir()):
+    for path in sorted((folder / "settings").iterdir()):
         environment = os.environ | {"ATTN_DISPATCH_CONFIG": str(path)}
         settings = json.loads(
             subprocess.check_output([sys.executable, "-c", PRINT_SETTINGS], env=environment)
@@ -84,7 +89,7 @@ def main():
         del settings["cache_dir"]  # It depends on the user.
         meanings[path.name] = settings
     lines = [f"{json.dumps(name)}: {json.dumps(settings)}" for name, settings in meanings.items()]
-    (DATA / "settings.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (folder / "settings.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
