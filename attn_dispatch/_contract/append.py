@@ -35,15 +35,9 @@ class Append(NamedTuple):
 
     def canonical(self, layout: str) -> "Append":
         """View the tensors with axes (batch or page, head, token, dim). Scales get the cache's shape."""
-
-        def side(cache: Tensor, new: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-            if scale is not None:
-                scale = to_canonical(scale.expand(*cache.shape[:-1], 1), False, layout)
-            packed = self.cu_seqlens is not None
-            return to_canonical(cache, False, layout), to_canonical(new, packed, layout), scale
-
-        k_cache, k, k_scale = side(self.k_cache, self.k, self.k_scale)
-        v_cache, v, v_scale = side(self.v_cache, self.v, self.v_scale)
+        packed = self.cu_seqlens is not None
+        k_cache, k, k_scale = _canonical_side(self.k_cache, self.k, self.k_scale, packed, layout)
+        v_cache, v, v_scale = _canonical_side(self.v_cache, self.v, self.v_scale, packed, layout)
         q = None if self.q is None else to_canonical(self.q, False, layout)
         return self._replace(
             k_cache=k_cache, v_cache=v_cache, k=k, v=v, k_scale=k_scale, v_scale=v_scale, q=q
@@ -58,6 +52,14 @@ class Append(NamedTuple):
     def capacity(self) -> int:
         """The most tokens that a row holds. The layout must be canonical."""
         return self.k_cache.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])
+
+
+def _canonical_side(
+    cache: Tensor, new: Tensor, scale: Tensor | None, packed: bool, layout: str
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    if scale is not None:
+        scale = to_canonical(scale.expand(*cache.shape[:-1], 1), False, layout)
+    return to_canonical(cache, False, layout), to_canonical(new, packed, layout), scale
 
 
 class Step(NamedTuple):

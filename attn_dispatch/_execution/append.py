@@ -70,13 +70,14 @@ def append_kv(
     if k_scale is not None or v_scale is not None:
         unequal = not (isinstance(k_scale, Tensor) or isinstance(v_scale, Tensor)) and k_scale != v_scale
         k_scale, v_scale = (_scale(name, x, k) for name, x in (("k_scale", k_scale), ("v_scale", v_scale)))
-    t = Append(k_cache, v_cache, k, v, kv_lens, block_table, cu_seqlens, k_scale, v_scale)
+    given = k_cache, v_cache, k, v, kv_lens, block_table, cu_seqlens, k_scale, v_scale
+    t = Append(*given)
     plan = find_plan(t, layout)
     if plan is None:
         validate_append(t, layout)
     if is_compiling():
         if k_cache.is_cpu and not is_exporting_to_onnx():
-            detached = [x if x is None else x.detach() for x in t[:9]]
+            detached = [x if x is None else x.detach() for x in given]
             kv_lens = torch.ops.attn_dispatch.checked_kv_lens(*detached, layout)
     elif plan is not None or have_addresses(t):
         if unequal and not k_cache.is_meta and t.is_latent:
@@ -243,15 +244,8 @@ def write_tokens(t: Append, rows: Tensor, positions: Tensor, fits: Tensor) -> No
     def put(target: Tensor, values: Tensor) -> None:
         target[places] = torch.where(any_real, values.to(target.dtype), target[places])
 
-    def stored(cache: Tensor, new: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        values = new.transpose(1, 2).flatten(0, 1)[tokens]
-        if scales is None:
-            return values, None
-        if is_per_token(scales, cache):
-            return quantize_kv(values, cache.dtype)
-        return in_eight_bits(values.to(accumulator_dtype(values.dtype)) / scales[places], cache.dtype), None
-
-    (k, k_scale), (v, v_scale) = stored(t.k_cache, t.k, t.k_scale), stored(t.v_cache, t.v, t.v_scale)
+    k, k_scale = _as_stored(t.k.transpose(1, 2).flatten(0, 1)[tokens], t.k_cache, t.k_scale, places)
+    v, v_scale = _as_stored(t.v.transpose(1, 2).flatten(0, 1)[tokens], t.v_cache, t.v_scale, places)
     # A compiled graph can't tell whether v_cache is a view of k_cache. So the keys are written last, and
     # values that this has changed take the keys' scale.
     put(t.v_cache, v)
@@ -262,3 +256,14 @@ def write_tokens(t: Append, rows: Tensor, positions: Tensor, fits: Tensor) -> No
     for scales, values in ((t.v_scale, v_scale), (t.k_scale, k_scale)):
         if scales is not None and values is not None:
             put(scales, values)
+
+
+def _as_stored(
+    values: Tensor, cache: Tensor, scales: Tensor | None, places: Any
+) -> tuple[Tensor, Tensor | None]:
+    """Return the tokens in the cache's form, and their scales if those are written too."""
+    if scales is None:
+        return values, None
+    if is_per_token(scales, cache):
+        return quantize_kv(values, cache.dtype)
+    return in_eight_bits(values.to(accumulator_dtype(values.dtype)) / scales[places], cache.dtype), None
