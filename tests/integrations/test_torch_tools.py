@@ -83,6 +83,7 @@ class Model(torch.nn.Module):
         return attention(q, k, v, kv_lens=lens, sinks=self.sinks, return_lse=True, **self.options)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_a_trace_serves_other_inputs_and_trains():
     model = Model(causal=True, window=(3, 0))
     with warnings.catch_warnings():
@@ -98,6 +99,8 @@ def test_a_trace_serves_other_inputs_and_trains():
 def through_onnx(model, example, other, dynamo):
     """Export with every batch and length dynamic, and run on `other`."""
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    if not (dynamo or hasattr(torch.jit, "trace")):
+        pytest.skip("this torch has no exporter that traces")
     names = [f"x{i}" for i in range(len(example))]
     axes = [
         {0: "batch", 2: "q" if i == 0 else "k"} if x.dim() > 1 else {0: "batch"}
@@ -119,6 +122,12 @@ def through_onnx(model, example, other, dynamo):
 def test_onnx(dynamo):
     model = Model(causal=True, window=(3, 0), softcap=2.0, alibi_slopes=torch.rand(4)).eval()
     other = (*inputs(3, 4, 9), torch.tensor([9, 0, 5]))
+    assert_close(through_onnx(model, (*inputs(), torch.tensor([7, 3])), other, dynamo), [*model(*other)])
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_knows_padded_self_attention_by_the_sizes_that_it_runs_on(dynamo):
+    model, other = Model(causal=True).eval(), (*inputs(3, 9, 9), torch.tensor([9, 0, 5]))
     assert_close(through_onnx(model, (*inputs(), torch.tensor([7, 3])), other, dynamo), [*model(*other)])
 
 
