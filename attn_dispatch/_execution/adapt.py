@@ -10,6 +10,7 @@ from .._contract.arguments import Gradients, Options, Tensors
 from .._contract.call import Call, is_empty
 from .._contract.kinds import FLOAT_DTYPES
 from .._contract.layout import dense_strides, empty_dense, is_aligned, to_canonical, unexpanded
+from .._contract.saved import STATISTICS
 from .._selection.backend import Backend, DirectPlan, Plan, Support
 
 
@@ -34,15 +35,17 @@ def canonical(t: Tensors, options: Options) -> Tensors:
     )
 
 
-def make_plans(backend: Backend, call: Call, tensors: Tensors) -> tuple[Plan, DirectPlan | None]:
-    """Return the plan for canonical views, and one that takes the caller's own tensors if there is one."""
+def make_plans(backend: Backend, call: Call, tensors: Tensors) -> tuple[Plan, DirectPlan | None, bool]:
+    """Return the plan for canonical views.
+
+    If our kernels serve it, also return their own plan, and whether it takes the caller's tensors as given.
+    """
     if is_empty(call, tensors):
-        return _NoKeys(call), None
+        return _NoKeys(call), None, False
     adapter = Adapter(backend.support(call.device), call, tensors)
     plan = backend.prepare(adapter.call, adapter.inputs(tensors))
-    if adapter.changes_inputs:
-        return _Adapted(adapter, plan), None
-    return _Adapted(adapter, plan) if call.training else plan, plan if isinstance(plan, DirectPlan) else None
+    adapted = _Adapted(adapter, plan) if adapter.changes_inputs or call.training else plan
+    return adapted, plan if isinstance(plan, DirectPlan) else None, not adapter.changes_inputs
 
 
 class Adapter:
@@ -88,6 +91,7 @@ class _Adapted(Plan):
     def __init__(self, adapter: Adapter, inner: Plan) -> None:
         self._adapter, self._inner = adapter, inner
         self.backward_reads_output = inner.backward_reads_output
+        self._is_direct = isinstance(inner, DirectPlan)
 
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
         out, lse, saved = self._inner.forward(self._adapter.inputs(tensors))
@@ -103,6 +107,8 @@ class _Adapted(Plan):
         d_lse: Tensor | None,
     ) -> Gradients:
         adapter = self._adapter
+        if saved is not None and not self._is_direct:  # The operator holds it in our kernels' form.
+            saved = saved[:STATISTICS].contiguous()
         out, d_out = adapter.rows(out, adapter.call.value_dim), adapter.rows(d_out, adapter.call.value_dim)
         grads = self._inner.backward(adapter.inputs(tensors), out, lse, saved, d_out, d_lse)
         if adapter.call is adapter.given:

@@ -16,6 +16,7 @@ from .._contract.arguments import Options, Tensors, trained_bits
 from .._contract.call import accumulator_dtype, is_inference_only
 from .._contract.errors import UnsupportedError
 from .._contract.layout import dense_strides, empty_dense, saveable, to_canonical, with_strides
+from .._contract.saved import STATISTICS, Sizes, saved_form
 from .._selection.settings import active_number
 from .flops import teach_flop_counters
 from .route import INFERENCE_ONLY
@@ -25,14 +26,14 @@ from .token import blank_token, issue_token, read_token, verify_token
 from .transforms import gradients
 
 
-def _statistics_shapes(t: Tensors, options: Options) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Return the shapes of the LSE and of the backend's saved tensor, each empty where nothing reads it."""
+def _statistics_shapes(t: Tensors, options: Options) -> tuple[Sizes, tuple[Sizes, Sizes]]:
+    """Return the LSE's shape, and the saved tensor's shape and strides. Each is empty if nothing reads it."""
     packed = t.cu_seqlens_q is not None
     rows = tuple(to_canonical(t.q, packed, options.layout).shape[:3])
     lse = rows[1:] if packed else rows
     if options.needs_grad:
-        return lse, (2, *rows)
-    return lse if options.return_lse else (0,), (0,)
+        return lse, saved_form(rows, t.v.shape[-1], t.q.dtype)
+    return lse if options.return_lse else (0,), ((0,), (1,))
 
 
 @functools.cache
@@ -59,17 +60,17 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         lse = out.new_zeros(_statistics_shapes(tensors, options)[0], dtype=dtype)
     if not options.needs_grad:
         return out, lse.contiguous(), no_saved, no_token
-    if saved is None:
-        saved = out.new_zeros(_statistics_shapes(tensors, options)[1], dtype=dtype)
-    return out, lse.contiguous(), saved.contiguous(), issue_token(out, route.settings, route.backend)
+    if saved is None or route.own_plan is None:  # A graph expects the same form from every backend.
+        given, saved = saved, out.new_empty_strided(*_statistics_shapes(tensors, options)[1], dtype=dtype)
+        saved[:STATISTICS] = 0 if given is None else given
+    return out, lse.contiguous(), saved, issue_token(out, route.settings, route.backend)
 
 
 def _forward_fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     tensors, options = unpack(arguments)
     q = tensors.q
-    lse, saved = (
-        q.new_empty(s, dtype=accumulator_dtype(q.dtype)) for s in _statistics_shapes(tensors, options)
-    )
+    (lse_shape, form), dtype = _statistics_shapes(tensors, options), accumulator_dtype(q.dtype)
+    lse, saved = q.new_empty(lse_shape, dtype=dtype), q.new_empty_strided(*form, dtype=dtype)
     return empty_dense(q, tensors.v.shape[-1]), lse, saved, blank_token(q, int(options.needs_grad))
 
 

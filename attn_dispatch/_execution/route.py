@@ -102,11 +102,14 @@ class Route:
             chosen, self._refused = selection.choose()
             self.backend = chosen.name
             try:
-                self._plan, self._direct = make_plans(registry.load(self.backend), self.call, viewed)
+                self._plan, self.own_plan, as_given = make_plans(
+                    registry.load(self.backend), self.call, viewed
+                )
                 break
             except Exception as error:
                 if not self._survives(error):
                     raise
+        self._direct = self.own_plan if as_given else None
         self._kernels = selection.manner(self.backend) if config.log == "debug" else ""
         self._counters = stats.counters(self.backend)
         self._writes_out = self._direct is not None and _suits_kernels(tensors.out)

@@ -93,11 +93,18 @@ class Plan(ABC):
 
 
 class DirectPlan(Plan):
-    """A plan of our own kernels, which read only their tensors' addresses. It is not for plug-ins."""
+    """A plan of our own kernels, which read only their tensors' addresses. It is not for plug-ins.
+
+    What it saves has the form of `saved_form()`. Its backward pass also takes the statistics alone, or None.
+    """
 
     @abstractmethod
     def write(self, tensors: Tensors, out: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """Like `forward`, with the tensors' axes in any order, into a given output."""
+
+    @abstractmethod
+    def unrounded(self, out: Tensor, saved: Tensor) -> Tensor:
+        """Return a training call's canonical output in float32, with the further bits that it saved."""
 
     @abstractmethod
     def into(self, strides: tuple[int, ...]) -> "DirectPlan":

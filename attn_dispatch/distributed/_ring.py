@@ -11,6 +11,7 @@ from .._contract.arguments import Gradients, Options, Tensors
 from .._contract.call import accumulator_dtype
 from .._contract.errors import UnsupportedError
 from .._contract.layout import empty_dense
+from .._contract.saved import STATISTICS
 from .._execution.route import Route
 from .._execution.route_cache import find_route
 from .._selection import settings
@@ -104,19 +105,23 @@ class _RingAttention(torch.autograd.Function):
                 tensors = block.tensors(q, keys, values)
                 route = find_route(tensors, block.options, ring.settings)
                 part, part_lse, saved, route = _attend(route, block, tensors)
+                if route.own_plan and saved is not None:
+                    part, saved = route.own_plan.unrounded(part, saved), saved[:STATISTICS].clone()
                 ctx.records.append((route.backend, part_lse, saved))
                 so_far = lse[:, :, block.queries]
                 so_far.copy_(torch.logaddexp(so_far, part_lse))
                 total[:, :, block.queries].lerp_(part.to(wide), _weight(part_lse, so_far))
         out = empty_dense(q, v.shape[3]).copy_(total)
-        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        # Without what rounding took from the output, the rows of dS would not sum to zero.
+        residual = total.sub_(out).to(q.dtype) if wide != q.dtype and any(ctx.needs_input_grad) else None
+        ctx.save_for_backward(q, k, v, sinks, out, residual, lse)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, out, lse = ctx.saved_tensors
+        q, k, v, sinks, out, residual, lse = ctx.saved_tensors
         with torch.no_grad(), torch._C._DisableAutocast():
-            grads = _backward(ctx.ring, iter(ctx.records), q, k, v, out, lse, d_out)
+            grads = _backward(ctx.ring, iter(ctx.records), q, k, v, out, residual, lse, d_out)
             if sinks is not None:
                 shares = (sinks[:, None] - lse).exp().nan_to_num(0.0)
                 d_sinks = -(shares * (d_out.to(lse.dtype) * out).sum(-1)).sum((0, 2))
@@ -147,6 +152,7 @@ def _backward(
     k: Tensor,
     v: Tensor,
     out: Tensor,
+    residual: Tensor | None,
     lse: Tensor,
     d_out: Tensor,
 ) -> Gradients:
@@ -170,6 +176,9 @@ def _backward(
                 route = find_route(tensors, block.options, ring.settings)
                 part, part_lse, saved, route = _attend(route, block, tensors)
                 d_lse = (d_part * (part.to(lse.dtype) - out[:, :, rows])).sum(-1)
+            if residual is not None and (route.own_plan or d_lse is not None):
+                missing = (d_part.to(lse.dtype) * residual[:, :, rows]).sum(-1)
+                d_lse = -missing if d_lse is None else d_lse - missing
             if block.packed:
                 part_lse, d_lse = part_lse[0], None if d_lse is None else d_lse[0]
             grads = route.backward(

@@ -38,7 +38,7 @@ class Backward:
         self._tile = tile
         self._layout = BackwardLayout(call, t, tile.queries, tile.schedule, call.head_dim)
         query_tiles, device = self._layout.by_query.blocks, call.torch_device
-        self._d_q_sums = Blank.contiguous((query_tiles, tile.queries * call.head_dim), torch.float32, device)
+        self._d_q_sums = Blank.contiguous(t.q.shape, torch.float32, device)
         # The counter of tickets, and a semaphore for each tile.
         ordered = tile.takes_turns
         self._turns = Blank.contiguous((1 + query_tiles,), torch.int32, device) if ordered else None

@@ -12,9 +12,9 @@ from . import abi
 from .group_parts import GroupParts
 from .params import NO_SCORES, address, ceil_div, row_strides
 from .passes import Kernels, Results
-from .schedule import Schedule, query_schedule
+from .schedule import Schedule, count_tiles, query_schedule
 
-_ROW_TERM_PLANES, _SINK_PLANE = 4, 3
+_ROW_TERM_PLANES, _GROUP_ROWS = 3, 4
 # Whole waves, whether 2, 3, 4 or 6 blocks of a bias's gradient fit on a multiprocessor.
 _BIAS_BLOCKS_PER_MULTIPROCESSOR = 12
 
@@ -26,6 +26,7 @@ class Buffers(NamedTuple):
     d_q: Tensor
     d_k: Tensor
     d_v: Tensor
+    d_sinks: Tensor | None  # A term for each query.
     d_captured: Tensor | None
     packed: bytes
 
@@ -34,11 +35,13 @@ class BackwardLayout:
     """The blocks of a backward pass, and the tensors that they share."""
 
     def __init__(self, call: Call, t: Tensors, tile_queries: int, by_key: Schedule, d_q_width: int) -> None:
-        self._heads, self._tile_queries = call.heads, tile_queries
+        self._tile_queries = tile_queries
         self.by_query, self.by_key = query_schedule(call, t, tile_queries), by_key
         self._parts = GroupParts(call, t, by_key.heads)
-        row_terms = (self.by_query.blocks, _ROW_TERM_PLANES, tile_queries)
-        self._row_terms = Blank.contiguous(row_terms, torch.float32, call.torch_device)
+        row_groups, device = count_tiles(call, t.q, _GROUP_ROWS), call.torch_device
+        rows = tile_queries + t.q.shape[0] * call.heads * row_groups * _GROUP_ROWS
+        self._row_terms = Blank.contiguous((_ROW_TERM_PLANES * rows,), torch.float32, device)
+        self._d_sinks = None if t.sinks is None else Blank.contiguous(t.q.shape[:3], torch.float32, device)
         self._d_q, self._d_k, self._d_v = Blank.dense(t.q, d_q_width), self._parts.d_k, self._parts.d_v
         self._trained: dict[str, torch.Size] = {name: getattr(t, name).shape for name in call.trained}
         self._trained_sizes = [shape.numel() for shape in self._trained.values()]
@@ -48,6 +51,7 @@ class BackwardLayout:
             d_k_strides=row_strides(self._d_k.meta()),
             d_v_strides=row_strides(self._d_v.meta()),
             query_tiles=self.by_query.tiles,
+            row_groups=row_groups,
         )
 
     def variants(self, defines: Defines, zeroed_depth: int = 0, ordered: bool = False) -> dict[str, Variant]:
@@ -60,15 +64,17 @@ class BackwardLayout:
 
     def allocate(self, results: Results, d_q_sums: Tensor | None, turns: Tensor | None = None) -> Buffers:
         row_terms, d_q, d_k, d_v = self._row_terms.new(), self._d_q.new(), self._d_k.new(), self._d_v.new()
+        d_sinks = self._d_sinks.new() if self._d_sinks else None
         d_captured = row_terms.new_zeros(sum(self._trained_sizes)) if self._trained else None
         packed = self._pack(
             out=results.out.data_ptr(),
             d_out=results.d_out.data_ptr(),
             lse=results.lse.data_ptr(),
             d_lse=address(results.d_lse),
-            statistics=results.statistics.data_ptr(),
+            saved=results.saved,
             row_terms=row_terms.data_ptr(),
             d_q_sums=address(d_q_sums),
+            d_sinks=address(d_sinks),
             turns=address(turns),
             d_q=d_q.data_ptr(),
             d_k=d_k.data_ptr(),
@@ -77,15 +83,12 @@ class BackwardLayout:
             out_strides=row_strides(results.out),
             d_out_strides=row_strides(results.d_out),
         )
-        return Buffers(row_terms, d_q, d_k, d_v, d_captured, packed)
+        return Buffers(row_terms, d_q, d_k, d_v, d_sinks, d_captured, packed)
 
     def gradients(self, loaded: Kernels, t: Tensors, buffers: Buffers, d_bias: Tensor | None) -> Gradients:
         """Sum what the kernels left in parts."""
         d_k, d_v = self._parts.summed(loaded, buffers.d_k, buffers.d_v)
-        d_sinks = None
-        if t.sinks is not None:
-            by_head = buffers.row_terms.unflatten(0, (-1, self._heads, self.by_query.tiles))
-            d_sinks = by_head[:, :, :, _SINK_PLANE].sum((0, 2, 3))
+        d_sinks = None if buffers.d_sinks is None else buffers.d_sinks.sum((0, 2))
         captured = None
         if buffers.d_captured is not None:
             # Copies, since an operator's results may not share memory.

@@ -23,6 +23,7 @@ DTYPE_CODES = {
 # Positions are 32-bit in the kernels, with room for sums of them.
 MAX_LENGTH = 2**29 - 1
 MAX_BLOCKS = 2**31 - 1
+_MAX_TRAINED_QUERIES = 2**32 - 1
 
 _NO_KEYS, _STRIDED_KEYS, _ADJACENT_KEYS, _PAIRED_KEYS, PACKED_KEYS, COMMON_KEYS = range(6)
 _NO_BLOCKS, WHOLE_TILES, _ANY_BLOCKS = range(3)
@@ -64,6 +65,8 @@ def size_refusals(call: Call, t: Tensors) -> list[str]:
     longest = max(t.q.shape[2], t.k.shape[2])
     if call.heads * (t.q.shape[0] * longest // 16 + call.batch + 2) > MAX_BLOCKS:
         return [f"would need over {MAX_BLOCKS} blocks"]
+    if call.training and t.q.shape[:3].numel() > _MAX_TRAINED_QUERIES:
+        return [f"trains on up to {_MAX_TRAINED_QUERIES} queries, over all rows and heads"]
     return []
 
 

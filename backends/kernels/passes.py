@@ -33,7 +33,7 @@ class Results(NamedTuple):
 
     out: Tensor
     lse: Tensor
-    statistics: Tensor
+    saved: bytes  # The packed `Saved`.
     d_out: Tensor
     d_lse: Tensor | None
 

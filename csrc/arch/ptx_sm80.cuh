@@ -166,13 +166,19 @@ DEVICE void reduce_add(float* address, float x) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(x) : "memory");
 }
 
-// Needs sm_90.
-DEVICE void reduce_add(float* address, const float (&x)[4]) {
-#if TARGET_ARCH >= 90
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x[0]), "f"(x[1]),
-               "f"(x[2]), "f"(x[3])
-               : "memory");
-#endif
+// The same for one, two or four adjacent floats. From sm_90 on that is one instruction.
+template <int kCount>
+DEVICE void reduce_add(float* address, const float* x) {
+  if constexpr (TARGET_ARCH >= 90 && kCount == 4) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x[0]), "f"(x[1]),
+                 "f"(x[2]), "f"(x[3])
+                 : "memory");
+  } else if constexpr (TARGET_ARCH >= 90 && kCount == 2) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(x[0]), "f"(x[1]) : "memory");
+  } else {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) reduce_add(address + i, x[i]);
+  }
 }
 
 }  // namespace ad

@@ -54,6 +54,11 @@ using TypeOf = Either<kCode == kFloat16, Half,
 using Element = TypeOf<DTYPE>;  // Of the products' operands.
 #endif
 
+template <int kGiven>
+struct Constant {
+  static constexpr int kValue = kGiven;
+};
+
 template <class A, class B>
 constexpr bool kSame = false;
 template <class A>
@@ -65,6 +70,7 @@ constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
+DEVICE float not_a_number() { return __uint_as_float(0x7fffffffu); }
 DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that the value is the same across the warp.
 DEVICE int warp_index() { return __shfl_sync(kAllLanes, int(threadIdx.x / kWarpSize), 0); }

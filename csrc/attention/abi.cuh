@@ -51,7 +51,7 @@ struct Problem {
   TypedStrides alibi_slopes, sinks, q_offset, kv_starts, kv_lens, cu_seqlens_q, cu_seqlens_k, block_table;
   i64 fixed_offset;               // Used if has_fixed_offset.
   i64 window_left, window_right;  // 2^62 - 1 where open.
-  i64 total_queries;              // Over all rows and heads: the size of a plane of saved statistics.
+  i64 total_queries;              // Over all rows and heads.
   int has_fixed_offset;
   int batch, heads, kv_heads, group;
   int q_rows;  // The length axis of q: all tokens, if varlen.
@@ -72,11 +72,18 @@ struct Params {
   Problem problem;
 };
 
-// What a forward pass writes. The LSE and the statistics may be null.
+// What a forward pass saves for the backward pass; see saved.cuh.
+struct Saved {
+  float* data;
+  int planes;  // Each head has this many words for each query.
+  bool has_residuals;
+};
+
+// What a forward pass writes. The LSE and the saved data may be null.
 struct Outputs {
   void* out;
   float* lse;
-  float* statistics;  // Two planes: each row's reference score, and the log2 of its sum relative to that.
+  Saved saved;
   Strides strides;
 };
 
@@ -116,14 +123,16 @@ struct Split {
 // What a backward pass reads and writes, beyond the inputs.
 struct Gradients {
   const void *out, *d_out;
-  const float *lse, *d_lse, *statistics;
-  void* row_terms;  // Scratch: a RowTerms for each tile of queries.
-  void* d_q_sums;   // Scratch: dQ in float32. Null where another way sums it.
-  u32* turns;       // Scratch for turns.cuh, or null.
+  const float *lse, *d_lse;
+  Saved saved;
+  float* row_terms;  // Scratch: the StoredTerms of backward.cuh.
+  float* d_q_sums;   // Scratch: dQ in float32. Null where another way sums it.
+  float* d_sinks;    // Each query's term of that gradient, or null.
+  u32* turns;        // Scratch for turns.cuh, or null.
   void *d_q, *d_k, *d_v;
   float* d_captured;  // Starts as zeros. Those of the trained tensors, each contiguous, end to end.
   Strides out_strides, d_out_strides, d_q_strides, d_k_strides, d_v_strides;
-  i64 query_tiles;  // In each stream.
+  i64 query_tiles, row_groups;  // In each stream. The latter are StoredTerms' groups of rows.
 };
 
 struct Axes {
@@ -201,6 +210,7 @@ struct Sm90ForwardArguments {
   Schedule schedule;
   u32* counter;  // Starts at 0 and hands out work. Null where blocks take work in turn.
   EightBit eight_bit;
+  int first_column;  // Of the output, where wide values are computed in slices.
 };
 
 // decode/split_kv.cu, fp32/decode.cu, attention/merge.cu, and wide/ with few queries

@@ -34,9 +34,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(const Merg
     index = starts.sequence_of(token);
     query -= starts[index];
   }
-  // A token outside every sequence, or past max_seqlen_q, has no parts, and gets zeros.
+  // A token outside every sequence has no parts, and gets zeros. One past max_seqlen_q gets NaN.
+  const bool in_sequence = index >= 0 && index < s.batch && query >= 0;
+  const bool has_slots = query < split.rows / s.group;
   Span items = {0, 0};
-  if (index >= 0 && index < s.batch && query >= 0 && query < split.rows / s.group) {
+  if (in_sequence && has_slots) {
     items = split.balanced ? items_to_merge(split)[index] : even_items(split, index);
   }
   const bool is_wanted = line < s.total_queries && (PREFIXED || items.size() != 1);
@@ -59,6 +61,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(const Merg
     for (int other = 1; other < split.merge_threads; ++other)
       row.absorb<1>(&shared_row(threadIdx.x + other * pieces), exponent_scale(s));
   }
+  if (in_sequence && !has_slots) row.poison();
   if (is_wanted) row.finish(args, clamp(index, 0, s.batch - 1), head, token, column);
 }
 

@@ -16,8 +16,10 @@ DEVICE void load_row_terms(u32 destination, const BackwardArguments& args, const
   const Gradients& g = args.gradients;
   static_assert(sizeof(RowTerms) <= kThreads * kChunkBytes);
   if (threadIdx.x < sizeof(RowTerms) / kChunkBytes) {
-    const RowTerms* terms = row_terms(g) + first_query_tile(g, args.params, sequence, head) + tile;
-    Copy::chunk(destination + threadIdx.x * kChunkBytes, reinterpret_cast<const Chunk*>(terms) + threadIdx.x);
+    const StoredTerms terms(g, args.params, sequence, head, tile * kBlockQueries);
+    const u32 first = threadIdx.x * StoredTerms::kGroup;
+    Copy::chunk(destination + threadIdx.x * kChunkBytes,
+                terms.at(first / kBlockQueries, first % kBlockQueries));
   }
 }
 
@@ -124,41 +126,77 @@ class OrderedQueryWalk : public QueryWalk<kBlockKeys> {
   bool waits_ = true;
 };
 
-// A tile of dQ is summed in float32 in the order in which lanes hold it, so that each warp's atomic adds are
-// contiguous: by blocks of 16 rows and 8 columns, row-major. Padding of the head dim is left out.
-struct QuerySums {
-  static constexpr int kBlockFloats = 16 * 8;
-  static constexpr bool kVectorAtomics = TARGET_ARCH >= 90;
-
-  static_assert(kHeadDim % 8 == 0);
-
-  float value[kBlockQueries * kHeadDim];
-
-  static DEVICE int block_offset(int row, int column) {
-    return (row / 16 * (kHeadDim / 8) + column / 8) * kBlockFloats;
-  }
-  static DEVICE int lane_offset(int element) {
-    return kVectorAtomics ? lane_index() * 4 + element : element * kWarpSize + lane_index();
-  }
+// The float32 sums of a tile of dQ, with no padding of rows or of the head dim. Each 16 whole rows are stored
+// in the order in which lanes hold them, in blocks of 8 columns, so that a warp's atomic adds are contiguous.
+// The last rows of a sequence, if fewer than 16, are row-major.
+class QuerySums {
+ public:
+  // `first` is the query_index() of the tile's first row. The sequence has so many `rows` from there on.
+  DEVICE QuerySums(const Gradients& g, i64 first, int rows)
+      : value_(g.d_q_sums + first * kHeadDim), rows_(rows) {}
+  DEVICE QuerySums(const BackwardArguments& args, const Sequence& sequence, int head, int first_query)
+      : QuerySums(args.gradients, query_index(args.params, sequence, head, first_query),
+                  sequence.q_len - first_query) {}
 
   template <class Part>
-  DEVICE void add(const Part& part, int first_row, int first_column) {
-    float* start = value + block_offset(first_row, first_column);
+  DEVICE void add(const Part& part, int first_row, int first_column) const {
+    each_run<Part>(first_row, first_column, [&](float* sums, auto length, int m, int n, int first) {
+      reduce_add<length.kValue>(sums, part.block[m][n] + first);
+    });
+  }
+
+  // Rows and columns that don't exist are left as they are.
+  template <class Part>
+  DEVICE void load(Part& part, int first_row, int first_column) const {
+    each_run<Part>(first_row, first_column, [&](float* sums, auto length, int m, int n, int first) {
+      const auto run = *reinterpret_cast<const Vector<float, length.kValue>*>(sums);
 #pragma unroll
-    for (int m = 0; m < Part::kRows / 16; ++m) {
+      for (int i = 0; i < length.kValue; ++i) part.block[m][n][first + i] = run.at[i];
+    });
+  }
+
+ private:
+  static constexpr bool kVectorAtomics = TARGET_ARCH >= 90;
+  static_assert(kHeadDim % 8 == 0);
+
+  // Calls visit(address, length, m, n, first) for each run of a lane's elements that is contiguous in memory.
+  // The run begins at block[m][n][first].
+  template <class Part, class Visit>
+  DEVICE void each_run(int first_row, int first_column, Visit visit) const {
+    const auto each_block = [&](auto visit_block) {
 #pragma unroll
       for (int n = 0; n < Part::kColumns / 8; ++n) {
-        if (kHeadDim < kDepth && first_column + n * 8 >= kHeadDim) continue;
-        float* block = start + block_offset(m * 16, n * 8);
-        if constexpr (kVectorAtomics) {
-          reduce_add(block + lane_offset(0), part.block[m][n]);
-        } else {
+        if ((kHeadDim == kDepth && kHeadDim % Part::kColumns == 0) || first_column + n * 8 < kHeadDim)
+          visit_block(n);
+      }
+    };
 #pragma unroll
-          for (int i = 0; i < 4; ++i) reduce_add(block + lane_offset(i), part.block[m][n][i]);
-        }
+    for (int m = 0; m < Part::kRows / 16; ++m) {
+      const int row = first_row + m * 16;
+      float* const start = value_ + row * kHeadDim;
+      // The votes let the compiler see uniform branches.
+      if (__all_sync(kAllLanes, row + 16 <= rows_)) {
+        constexpr int kRun = kVectorAtomics ? 4 : 1;
+        float* const own = start + first_column * 16 + lane_index() * kRun;
+        each_block([&](int n) {
+#pragma unroll
+          for (int i = 0; i < 4; i += kRun)
+            visit(own + n * 16 * 8 + i * kWarpSize, Constant<kRun>{}, m, n, i);
+        });
+      } else if (__any_sync(kAllLanes, row < rows_)) {
+        float* const own = start + lane_row() * kHeadDim + first_column + lane_column();
+        each_block([&](int n) {
+#pragma unroll
+          for (int r = 0; r < 2; ++r) {
+            if (row + lane_row(r) < rows_) visit(own + r * 8 * kHeadDim + n * 8, Constant<2>{}, m, n, 2 * r);
+          }
+        });
       }
     }
   }
+
+  float* const value_;
+  const int rows_;
 };
 
 // What a warp with transposed scores can read of the terms well ahead. With kReadsSums, that takes a register

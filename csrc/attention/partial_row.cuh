@@ -85,7 +85,7 @@ struct PartialRuns {
     float normalizer = softmax.normalizer();
     if (args.outputs.lse || args.params.in.sinks) {
       const RowTotals totals = softmax.finish(s, load_sink(args.params, head), excess);
-      if (column == 0) totals.save(args.outputs, s, offset_of(s.lse, batch, head, row));
+      if (column == 0) totals.save(args.outputs, s, batch, head, row);
       normalizer = totals.normalizer;
     }
     Element* first =
@@ -97,7 +97,17 @@ struct PartialRuns {
       for (int i = 0; i < kColumns; ++i) out.at[i] = from_float<Element>(sum[run].at[i] * normalizer);
       *reinterpret_cast<Vector<Element, kColumns>*>(first + run * kRunStep) = out;
     }
+    if (!args.outputs.saved.has_residuals) return;
+    const SavedRows saved(args.outputs.saved, s, batch, head);
+#pragma unroll
+    for (int i = 0; i < kRuns * kColumns; i += 2) {
+      saved.save_residuals(row, column + i / kColumns * kRunStep + i % kColumns, at(i) * normalizer,
+                           at(i + 1) * normalizer);
+    }
   }
+
+  // For a row whose partial results have no room, because max_seqlen_q or max_seqlen_k is too small.
+  DEVICE void poison() { softmax.sum = not_a_number(); }
 };
 using PartialRow = PartialRuns<1>;
 

@@ -71,7 +71,7 @@ struct Sequence {
   int q_len;
   int k_first;
   int k_len;      // Padding included.
-  Span keys;      // Those that are not padding.
+  Span keys;      // Those that are not padding, and that lie in some query's window. No others are read.
   int low, high;  // Query i's window holds key j if low <= j - i <= high.
   int offset;     // Query i has position i + offset + offset_excess.
   float offset_excess;
@@ -92,8 +92,7 @@ struct Sequence {
       k_first = starts[index];
       k_len = greater(starts[index + 1] - k_first, 0);
     }
-    keys.begin =
-        kMayHaveBounds && p.in.kv_starts ? load_clamped(p.in.kv_starts, s.kv_starts, batch, k_len) : 0;
+    keys.begin = first_valid_key(p);
     keys.end = p.in.kv_lens ? load_clamped(p.in.kv_lens, s.kv_lens, batch, k_len) : k_len;
     if (index != batch) keys.end = 0;
 
@@ -107,6 +106,12 @@ struct Sequence {
     high = int(clamp<i64>(position + s.window_right, -kFar, kFar));
     offset = int(clamp<i64>(position, -kFar, kFar));
     offset_excess = float(position - offset);
+    keys = keys_of({0, q_len});
+  }
+
+  DEVICE int first_valid_key(const Params& p) const {
+    return kMayHaveBounds && p.in.kv_starts ? load_clamped(p.in.kv_starts, p.problem.kv_starts, batch, k_len)
+                                            : 0;
   }
 
   // The keys that any of these queries can see.

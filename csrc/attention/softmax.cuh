@@ -1,6 +1,7 @@
 // The online softmax: the running maximum and sum of one row, and of all the rows of a warp's tile.
 #pragma once
 
+#include "attention/saved.cuh"
 #include "attention/score_mod.cuh"
 
 namespace ad {
@@ -16,16 +17,16 @@ struct RowTotals {
   float lse;
   float normalizer;  // Turns the sum of weighted values into the output.
 
-  DEVICE void save(const Outputs& outputs, const Problem& s, i64 index) const {
-    if (outputs.lse) outputs.lse[index] = lse;
-    if (outputs.statistics) {
+  DEVICE void save(const Outputs& outputs, const Problem& s, int batch, int head, int row) const {
+    if (outputs.lse) outputs.lse[offset_of(s.lse, batch, head, row)] = lse;
+    if (outputs.saved.data) {
       // A small reference goes into the sum, whose rounding then stays far below half precision's. Where all
       // of a tile's do, a backward kernel need not read them.
       constexpr float kSmall = 256;
       const bool folds = sizeof(Element) == 2 && fabsf(reference * exponent_scale(s)) < kSmall;
-      outputs.statistics[index] = folds ? 0 : reference;
-      outputs.statistics[index + s.total_queries] =
-          folds ? fmaf(reference, exponent_scale(s), log2_sum) : log2_sum;
+      const SavedRows saved(outputs.saved, s, batch, head);
+      saved.reference(row) = folds ? 0 : reference;
+      saved.log2_sum(row) = folds ? fmaf(reference, exponent_scale(s), log2_sum) : log2_sum;
     }
   }
 };
@@ -213,7 +214,7 @@ class OnlineSoftmax {
       factor[r] = kHasDropout ? totals.normalizer * s.dropout_scale : totals.normalizer;
       const int query = first_query + lane.row + Scores::row_step(r);
       if (lane.column == 0 && query < sequence.q_len) {
-        totals.save(outputs, s, offset_of(s.lse, sequence.batch, head, sequence.q_first + query));
+        totals.save(outputs, s, sequence.batch, head, sequence.q_first + query);
       }
     }
   }

@@ -23,7 +23,7 @@ DEVICE Span prefix_items(const PrefixArguments& prefix, int index) {
 DEVICE i64 slot_of_part(const Split& split, const Problem& s, int item, int kv_head, int row) {
   return (i64(item) * s.kv_heads + kv_head) * split.rows + row;
 }
-// A token outside every varlen sequence, or past max_seqlen_q, has none, and gets zeros.
+// A token outside every varlen sequence, or past max_seqlen_q, has none. The merge writes its output.
 DEVICE bool has_slot(const SplitArguments& args, const Sequence& sequence, int query) {
   return sequence.index == sequence.batch && query < args.split.rows / args.params.problem.group;
 }
@@ -39,9 +39,7 @@ DEVICE u64* arrival_counters(const Split& split) {
 }
 DEVICE Span* items_to_merge(const Split& split) { return reinterpret_cast<Span*>(arrival_counters(split)); }
 
-DEVICE Span visible_keys(const Sequence& sequence) {
-  return sequence.q_len > 0 ? sequence.keys_of({0, sequence.q_len}) : Span{0, 0};
-}
+DEVICE Span visible_keys(const Sequence& sequence) { return sequence.q_len > 0 ? sequence.keys : Span{0, 0}; }
 
 // A row of a key head, and the keys that it sees in one block.
 struct GroupRow {

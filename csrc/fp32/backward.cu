@@ -78,8 +78,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
       WeightedRows<KeySums, Scores, QueryRows> query_rows(step.queries, first_query);
       add_weighted(d_k, step.gradient, query_rows);
       if constexpr (kAtomicDq) {
-        const i64 index = offset_of(p.problem.lse, sequence.batch, head, sequence.q_first + first_query);
-        add_to_query_sums(query_sums(g) + index, sequence.q_len - first_query, step.keys, work.first);
+        const auto sums =
+            reinterpret_cast<QuerySums*>(g.d_q_sums) + query_index(p, sequence, head, first_query);
+        add_to_query_sums(sums, sequence.q_len - first_query, step.keys, work.first);
       }
     }
   }

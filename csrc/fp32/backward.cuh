@@ -42,11 +42,11 @@ struct ScoreGradient {
     }
 
     const Lane lane;
-    const RowTerms& terms =
-        row_terms(args.gradients)[first_query_tile(args.gradients, p, sequence, head) + query_tile];
-    const auto term = [&](const float (&plane)[kBlockQueries], int r, int c) {
-      if constexpr (!kTransposed) return plane[Scores::block_row(lane) + Layout::row_step(r)];
-      const Quad four = reinterpret_cast<const Quad&>(plane[lane.column + Layout::column_step(c & ~3)]);
+    const StoredTerms terms(args.gradients, p, sequence, head, first_query);
+    const auto term = [&](RowTerms::Plane plane, int r, int c) {
+      if constexpr (!kTransposed) return *terms.at(plane, Scores::block_row(lane) + Layout::row_step(r));
+      const Quad four =
+          *reinterpret_cast<const Quad*>(terms.at(plane, lane.column + Layout::column_step(c & ~3)));
       return four.at[c % 4];
     };
     const PreciseScoreMod mod(p, sequence, head);
@@ -62,7 +62,7 @@ struct ScoreGradient {
       const bool keeps = dropout.keeps(tile.index(r, c));
       kept |= u64(keeps) << (r * Scores::kLaneColumns + c);
       if constexpr (kHasDropout) g = keeps ? g * s.dropout_scale : 0;
-      g -= term(terms.delta, r, c);
+      g -= term(RowTerms::kDelta, r, c);
       if constexpr (kHasScoreMod) {
         inputs.at(r, c) = x.score;
         derivative.at(r, c) = x.derivative;
@@ -72,7 +72,7 @@ struct ScoreGradient {
     });
     Scores::each([&](int r, int c) {
       float& w = weights.at(r, c);
-      w = probability(s, w, term(terms.reference, r, c), term(terms.log2_sum, r, c));
+      w = probability(s, w, term(RowTerms::kReference, r, c), term(RowTerms::kLog2Sum, r, c));
       gradient.at(r, c) *= w;
       if constexpr (kHasDropout) w = kept >> (r * Scores::kLaneColumns + c) & 1 ? w * s.dropout_scale : 0;
     });

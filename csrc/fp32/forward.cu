@@ -90,7 +90,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
   }
 
   float normalizers[Scores::kLaneRows];
-  softmax.finish(normalizers, p, args.outputs, sequence, work.head, work.first + Lane().warp * Scores::kRows);
+  const int first_query = work.first + Lane().warp * Scores::kRows;
+  softmax.finish(normalizers, p, args.outputs, sequence, work.head, first_query);
+  SavedRows(args.outputs.saved, s, sequence.batch, work.head)
+      .save_residuals_in_pairs(output, normalizers, sequence.q_first + first_query,
+                               sequence.q_len - first_query);
   output.scale_rows(normalizers);
   output.store<kValueDim>(
       sequence.q_rows<Element>(args.outputs.out, args.outputs.strides, work.head, work.first), work.rows());

@@ -44,9 +44,10 @@ DEVICE void load_item(const ShortBackwardArguments& args, const Shared& shared, 
     const i64 index = offset_of(s.lse, item.sequence.batch, item.head, query);
     const u32 terms = shared.terms(stage, query);
     const bool valid = query < item.sequence.q_len;
-    Copy::word(terms, g.statistics + index, valid);
-    Copy::word(terms + sizeof(float), g.statistics + index + s.total_queries, valid);
-    Copy::word(terms + 2 * sizeof(float), (g.d_lse ? g.d_lse : g.statistics) + index, valid && g.d_lse);
+    const SavedRows saved(g.saved, s, item.sequence.batch, item.head);
+    Copy::word(terms, &saved.reference(query), valid);
+    Copy::word(terms + sizeof(float), &saved.log2_sum(query), valid);
+    Copy::word(terms + 2 * sizeof(float), (g.d_lse ? g.d_lse : g.saved.data) + index, valid && g.d_lse);
   }
 }
 

@@ -46,18 +46,20 @@ class PendingTerms {
     const int query = first + lane_index() / kRowLanes;
     if (query >= item.sequence.q_len) return;
     const Chunk* row = reinterpret_cast<const Chunk*>(item.q_rows(g.out, g.out_strides)[query]);
+    const SavedRows saved(g.saved, s, item.sequence.batch, item.head);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      if (chunk(i) < kValueDim / kChunkElements) out_[i] = row[chunk(i)];
+      if (chunk(i) >= kValueDim / kChunkElements) continue;
+      out_[i] = row[chunk(i)];
+      if (saved.has_residuals()) residuals_[i].load(saved.residuals(query), chunk(i) * kChunkElements);
     }
-    const i64 index = offset_of(s.lse, item.sequence.batch, item.head, query);
-    reference_ = g.statistics[index];
-    log2_sum_ = g.statistics[index + s.total_queries];
-    if (g.d_lse) d_lse_ = g.d_lse[index];
+    reference_ = saved.reference(query);
+    log2_sum_ = saved.log2_sum(query);
+    if (g.d_lse) d_lse_ = g.d_lse[offset_of(s.lse, item.sequence.batch, item.head, query)];
   }
 
   // The warp's rows of dO must have landed.
-  DEVICE void publish(const Shared& shared, int first) const {
+  DEVICE void publish(const Shared& shared, int first, bool has_residuals) const {
     const int query = first + lane_index() / kRowLanes;
     float sum = 0;
 #pragma unroll
@@ -65,7 +67,8 @@ class PendingTerms {
       const Chunk d_out = shared_at<Chunk>(shared.d_out.address(query, chunk(i)));
 #pragma unroll
       for (int j = 0; j < kChunkElements; ++j) {
-        sum = fmaf(element(out_[i], j), element(d_out, j), sum);
+        const float out = element(out_[i], j);
+        sum = fmaf(has_residuals ? unrounded(out, residuals_[i][j]) : out, element(d_out, j), sum);
       }
     }
     sum = RowLanes<kRowLanes - 1>::row_sum(sum);
@@ -86,6 +89,7 @@ class PendingTerms {
   }
 
   Chunk out_[kPieces] = {};
+  ChunkResiduals residuals_[kPieces];
   float reference_ = 0, log2_sum_ = infinity(), d_lse_ = 0;
 };
 
@@ -118,7 +122,7 @@ class Warp {
       Copy::commit();
       Copy::wait();
       __syncwarp();
-      terms.publish(shared_, first_);
+      terms.publish(shared_, first_, g_.saved.has_residuals);
       __syncthreads();
       const Item next = item.next(p_);
       solve_keys(item, next, stage);

@@ -45,8 +45,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
     float normalizers[Scores::kLaneRows];
     softmax.finish(normalizers, p, args.outputs, sequence, item.head, first_query);
     const auto out = sequence.q_rows<Element>(args.outputs.out, args.outputs.strides, item.head, first_query);
+    const int rows = sequence.q_len - first_query;
+    const auto save_residuals = [&](const auto& slice, int column) {
+      const SavedRows saved(args.outputs.saved, p.problem, sequence.batch, item.head);
+      // Slices begin on multiples of 32 columns, unless they leave by way of narrower rows of Q.
+      if constexpr (kDepth >= lesser(kValueDepth, kSliceColumns)) {
+        saved.save_residuals(slice, {1, 1}, first_query, rows, column);
+      } else {
+        saved.save_residuals_in_pairs(slice, {1, 1}, first_query, rows, column);
+      }
+    };
     store_product<kValueDim>(weights, shared.v[stage], normalizers, warp_rows(shared.q[stage], first_query),
-                             out, sequence.q_len - first_query);
+                             out, rows, save_residuals);
   };
 
   pdl_wait();

@@ -44,17 +44,23 @@ DEVICE void stream_items(const Params& p, Item item, Load load, Solve solve) {
   }
 }
 
+struct Ignore {
+  template <class Slice>
+  DEVICE void operator()(const Slice&, int) const {}
+};
+
 // Writes the first `rows` of a warp's rows of a * b, each times its factor. They are kWidth wide, and leave
-// by way of `staging`, which the warp must have to itself.
-template <int kWidth, int kFirst = 0, class Left, class Tile, class Staging>
+// by way of `staging`, which the warp must have to itself. also(slice, first column) sees each slice.
+template <int kWidth, int kFirst = 0, class Left, class Tile, class Staging, class Also = Ignore>
 DEVICE void store_product(const Left& a, const Tile& b, const float (&factor)[Scores::kLaneRows],
-                          Staging staging, const Rows<Element>& destination, int rows) {
+                          Staging staging, const Rows<Element>& destination, int rows, Also also = {}) {
   constexpr int kColumns = lesser(Tile::kWidth - kFirst, lesser(Staging::kWidth, kSliceColumns));
   auto slice = multiply<kWarpRows, kColumns, Tile::kRows>(a, right(b, kFirst));
   slice.scale_rows(factor);
   store_rows(slice, staging.base, {destination.first + kFirst, destination.stride}, rows, kWidth - kFirst);
+  also(slice, kFirst);
   if constexpr (kFirst + kColumns < Tile::kWidth) {
-    store_product<kWidth, kFirst + kColumns>(a, b, factor, staging, destination, rows);
+    store_product<kWidth, kFirst + kColumns>(a, b, factor, staging, destination, rows, also);
   }
 }
 

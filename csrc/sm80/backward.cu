@@ -79,7 +79,7 @@ DEVICE Accumulator<kRows, kColumns> query_gradient(const Shared& shared, int row
                                                right(shared.k, column));
 }
 
-DEVICE void add_to_query_sums(QuerySums& sums, const Shared& shared, int warp) {
+DEVICE void add_to_query_sums(const QuerySums& sums, const Shared& shared, int warp) {
   constexpr WarpGrid kGrid = query_sum_grid();
   constexpr int kRows = kBlockQueries / kGrid.down, kColumns = kDepth / kGrid.across;
   if (kGrid.warps() < kWarps && warp >= kGrid.warps()) return;
@@ -176,7 +176,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
 
     if constexpr (kStages == 1 || kSharers == 1) __syncthreads();
     if (kStages == 1 && walk.has(next)) load_step(args, sequence, next, shared, 0);
-    add_to_query_sums(query_sums(g)[first_query_tile(g, p, sequence, step.head) + step.tile], shared, warp);
+    add_to_query_sums({args, sequence, step.head, step.tile * kBlockQueries}, shared, warp);
     step = next;
   }
 

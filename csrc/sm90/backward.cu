@@ -185,8 +185,7 @@ class Consumer {
     const int row = sum_row() + warp_in_group() * 16;
     const bool takes_turn = kOrderedDq && (!kDefersDq || __any_sync(kAllLanes, note.rows > 0));
     if (takes_turn) shared_.turn_ring.wait_full();
-    // A vote, so that the compiler sees a uniform branch.
-    if (__any_sync(kAllLanes, row < note.rows)) query_sums(g_)[note.sums].add(d_q, row, sum_column());
+    QuerySums(g_, note.sums, note.rows).add(d_q, row, sum_column());
     if (takes_turn) shared_.turn_ring.release();
   }
 

@@ -36,7 +36,12 @@ struct Item {
 struct alignas(16) StepNote {
   TileNote tile;  // Its number is the query head.
   int rows;       // That lie inside the sequence.
-  u32 sums;       // The tile's place in row_terms and d_q_sums.
+  u32 sums;       // The query_index() of the tile's first row.
+};
+
+// In a deterministic pass, when a step may add to dQ.
+struct Turn {
+  u32 query_tile, number;
 };
 
 struct Shared {
@@ -70,13 +75,15 @@ struct Shared {
   static constexpr int kTurnsAt = kTurnRingAt + Ring<kStages>::kBytes;
   static_assert(SHARED_BYTES >= kKeyStages * (KeyTile::kBytes + ValueTile::kBytes) + kStages * kStepBytes +
                                     kWeightBuffers * kSharers * WeightTile::kBytes + kTurnsAt +
-                                    kStages * sizeof(u32));
+                                    kStages * sizeof(Turn));
 
   // A tile's note travels with its queries.
   DEVICE StepNote& note() const {
     return shared_at<StepNote>(barriers + kNotesAt + query_ring.stage() * sizeof(StepNote));
   }
-  DEVICE u32& turn() const { return shared_at<u32>(barriers + kTurnsAt + query_ring.stage() * sizeof(u32)); }
+  DEVICE Turn& turn() const {
+    return shared_at<Turn>(barriers + kTurnsAt + query_ring.stage() * sizeof(Turn));
+  }
   DEVICE u32 weights_ready() const { return barriers + kReadyAt; }
   DEVICE u32 row_terms() const { return terms + query_ring.stage() * sizeof(RowTerms); }
   DEVICE Item& item(int slot) const { return shared_at<Item>(barriers + kItemsAt + slot * sizeof(Item)); }
@@ -166,18 +173,31 @@ class Producer {
       const Gradients& g = args_.backward.gradients;
       const int stage = shared_.query_ring.stage(), row = sequence.q_first + first,
                 batch = map_batch(p_, sequence);
-      const u32 tile = first_query_tile(g, p_, sequence, step.head) + step.tile;
-      shared_.note() = {{first, flags | step.head << TileNote::kFlagBits}, sequence.q_len - first, tile};
-      if constexpr (kOrderedDq) shared_.turn() = turn;
+      const u32 sums = query_index(p_, sequence, step.head, first);
+      shared_.note() = {{first, flags | step.head << TileNote::kFlagBits}, sequence.q_len - first, sums};
+      if constexpr (kOrderedDq)
+        shared_.turn() = {u32(first_query_tile(g, p_, sequence, step.head) + step.tile), turn};
       const u32 barrier = shared_.query_ring.fill(Shared::kStepBytes);
       shared_.q[stage].load(&args_.q, row, step.head, batch, barrier);
       shared_.d_out[stage].load(&args_.d_out, row, step.head, batch, barrier);
       if constexpr (kStagesBias)
         shared_.bias[stage].load(args_.bias, p_.problem, {batch, step.head, first, work.first}, barrier);
-      tma_load_bytes(shared_.row_terms(), row_terms(g) + tile, sizeof(RowTerms), barrier);
+      send_row_terms({g, p_, sequence, step.head, first}, barrier);
     }
     shared_.query_ring.advance();
     return next;
+  }
+
+  DEVICE void send_row_terms(const StoredTerms& terms, u32 barrier) const {
+    if (terms.rows == kBlockQueries)
+      return tma_load_bytes(shared_.row_terms(), terms.data, sizeof(RowTerms), barrier);
+    const u32 stored = terms.rows * sizeof(float), whole = kBlockQueries * sizeof(float);
+#pragma unroll 1
+    for (int plane = 0; plane < RowTerms::kPlanes; ++plane) {
+      const u32 destination = shared_.row_terms() + plane * whole;
+      tma_load_bytes(destination, terms.at(plane, 0), stored, barrier);
+      tma_load_bytes(destination + stored, terms.at(plane, terms.rows), whole - stored, barrier);
+    }
   }
 
   const Sm90BackwardArguments& args_;

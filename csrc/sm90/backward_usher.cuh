@@ -17,17 +17,16 @@ class Usher {
   DEVICE void run() {
     for (;;) {
       shared_.query_ring.wait_full();
-      const StepNote note = shared_.note();
-      if (note.tile.is(TileNote::kEnd)) return;
-      const u32 turn = shared_.turn();
+      if (shared_.note().tile.is(TileNote::kEnd)) return;
+      const Turn turn = shared_.turn();
       shared_.query_ring.release();
 
-      await_turn(g_, note.sums, turn);
+      await_turn(g_, turn.query_tile, turn.number);
       shared_.turn_ring.fill(0);
       shared_.turn_ring.advance();
       for (int i = 1; i < kStages; ++i) advance();
       shared_.turn_ring.wait_empty();
-      pass_turn(g_, note.sums);
+      pass_turn(g_, turn.query_tile);
     }
   }
 

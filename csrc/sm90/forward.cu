@@ -14,6 +14,8 @@
 
 namespace ad {
 
+// Whether kValueDim is a slice of wider values.
+constexpr bool kSliced = SLICED;
 // Wide outputs leave few registers, and their products are long enough to hide a slow step.
 constexpr bool kIsNarrow = kValueDepth <= 128;
 // Dropout and 8-bit products need the registers.
@@ -205,7 +207,7 @@ class Consumer {
   DEVICE void each_partial_row(const Item& item, Visit visit) const {
     const Problem& s = p_.problem;
     const u32 head = head_of(item), number = even_items(args_.split, item.sequence.index).begin + item.part;
-    // Tokens outside every varlen sequence, or past max_seqlen_q, have no slot. The merge gives them zeros.
+    // Tokens outside every varlen sequence, or past max_seqlen_q, have no slot. The merge writes them.
     const int rows = item.sequence.index == item.sequence.batch ? args_.split.rows : 0;
 #pragma unroll
     for (int r = 0; r < Softmax::kLaneRows; ++r) {
@@ -269,14 +271,28 @@ class Consumer {
     if (key_parts(args_) > 1) return save_partial_output(item);
     const Sequence& sequence = item.sequence;
     const int first = first_query(item);
-    const auto rows =
-        sequence.q_rows<Element>(args_.outputs.out, args_.outputs.strides, head_of(item), first);
+    auto rows = sequence.q_rows<Element>(args_.outputs.out, args_.outputs.strides, head_of(item), first);
+    if constexpr (kSliced) rows.first += args_.first_column;
     values_.complete(output_, {args_, item}, sums_);
     if constexpr (kSharedEpilogue) {
       output_.scale_rows(factors_);
       store_rows(output_, staging(), rows, sequence.q_len - first, kValueDim);
+      save_residuals(item, {1, 1});
     } else {
       store_scaled_rows(output_, factors_, rows, sequence.q_len - first, kValueDim);
+      save_residuals(item, factors_);
+    }
+  }
+
+  DEVICE void save_residuals(const Item& item, const float (&factor)[Softmax::kLaneRows]) const {
+    if (kInt8Keys || !args_.outputs.saved.has_residuals) return;
+    const Sequence& sequence = item.sequence;
+    const SavedRows saved(args_.outputs.saved, p_.problem, sequence.batch, head_of(item));
+    const int first = sequence.q_first + first_query(item), rows = sequence.q_len - first_query(item);
+    if constexpr (kSliced) {
+      saved.save_residuals_in_pairs(output_, factor, first, rows, args_.first_column, kValueDim);
+    } else {
+      saved.save_residuals(output_, factor, first, rows);
     }
   }
 

@@ -98,7 +98,7 @@ DEVICE void add_to_query_sums(const Strip& strip, const Work<Along::kQueries, kT
   };
   QueryProduct product;
   product.start(load);
-  QuerySums& sums = query_sums(strip.g)[work.stream * strip.g.query_tiles + work.slot];
+  const QuerySums sums(args.backward, sequence, work.head, work.first);
   sums.add(product.sum(load), product.row, column + product.column);
 }
 

@@ -88,6 +88,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) strips_scores(const St
     gradient.recompute(scores, mixed);
     gradient.differentiate(scores, d_scores, Dropout(strip.p, work.sequence, step.head), strip.g.d_captured);
 
+    if (!strip.has_room(work)) {
+      Scores::each([&](int r, int c) { scores.at(r, c) = d_scores.at(r, c) = not_a_number(); });
+    }
     Weights& weights = strip.weights(work, step);
     store(scores, weights.probabilities, product);
     store(d_scores, weights.d_scores, product);

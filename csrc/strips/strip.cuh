@@ -36,7 +36,12 @@ struct Strip {
             int(args.first_slot + index / args.streams)};
   }
 
-  // `key` is the tile's first. A max_seqlen_q that is too small gives wrong numbers, but stays in bounds.
+  // Only a max_seqlen_q that is too small leaves a tile of keys without room for all of its queries.
+  DEVICE bool has_room(const Walk::KeyWork& work) const {
+    return work.sequence.queries_of(work.span()).tiles<kTile>().size() <= args.reach;
+  }
+
+  // `key` is the tile's first. Tiles of queries that have no room share the last place.
   DEVICE Weights& weights(const Sequence& sequence, int key_stream, int key_slot, int key, int head,
                           int query_tile) const {
     const i64 keys = (key_stream - args.first_stream) * args.slots + (key_slot - args.first_slot);

@@ -20,9 +20,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, kResidentBlocks) wide_fold
   const Boundaries<Along::kQueries> starts{args.params};
   const Sequence sequence(args.params, starts.data() ? starts.sequence_of(token) : line / s.heads / s.q_rows);
   const int query = token - sequence.q_first;
-  Span wanted = {0, 0};
-  if (has_slot(args, sequence, query))
-    wanted = Stretches(tiled, sequence).touching(walk_of(tiled, sequence, {query, query + 1}));
+  const Stretches stretches(tiled, sequence);
+  const Span walk = walk_of(tiled, sequence, {query, query + 1});
+  const bool fits = has_slot(args, sequence, query) && stretches.has_slots(walk);
+  const Span wanted = fits ? stretches.touching(walk) : Span{0, 0};
 
   const int first_item = even_items(args.split, sequence.batch).begin;
   PartialRow row;
@@ -43,6 +44,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, kResidentBlocks) wide_fold
       for (int i = 0; i < PartialRow::kColumns; ++i) row.at(i) = fold(row.at(i), sums[n].at[i]);
     }
   }
+  if (!fits && sequence.index == sequence.batch) row.poison();
   row.finish(args, sequence.batch, head, token, column);
 }
 

@@ -151,14 +151,18 @@ DEVICE void store_output(const Item& item, const LaneEnds& ends, const Output& o
       const Sequence& sequence = row.sequence;
       const RowEnd& end = ends.at[r];
       const RowTotals totals = end.softmax.finish(s, load_sink(args.params, row.head), end.excess);
-      if (saves_softmax)
-        totals.save(args.outputs, s,
-                    offset_of(s.lse, sequence.batch, row.head, sequence.q_first + row.query));
+      const int token = sequence.q_first + row.query;
+      if (saves_softmax) totals.save(args.outputs, s, sequence.batch, row.head, token);
       Element* out = sequence.q_rows<Element>(args.outputs.out, args.outputs.strides, row.head)[row.query];
       each_pair(output, r, first_column, totals.normalizer * end.unit,
                 [&](int column, float left, float right) {
                   *reinterpret_cast<u32*>(out + column) = pack<Element>(left, right);
                 });
+      if (!args.outputs.saved.has_residuals) continue;
+      const SavedRows saved(args.outputs.saved, s, sequence.batch, row.head);
+      each_pair(
+          output, r, first_column, totals.normalizer * end.unit,
+          [&](int column, float left, float right) { saved.save_residuals(token, column, left, right); });
     } else {
       const RowEnd end = ends.at[r].exact();
       if (saves_softmax) *partial_softmax(args.split, item.slot(row)) = end.softmax;

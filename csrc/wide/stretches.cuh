@@ -23,7 +23,7 @@ class Stretches {
   const int origin;
 
   DEVICE Stretches(const TiledArguments& tiled, const Sequence& sequence)
-      : origin(LISTED ? 0 : sequence.keys.begin),
+      : origin(LISTED ? 0 : sequence.first_valid_key(tiled.common.params)),
         first_(walk_of(tiled, sequence, {0, 1}).begin),
         slots_(tiled.common.split.blocks) {
     first_ -= u32(first_ - origin) % kStretchKeys;
@@ -32,11 +32,14 @@ class Stretches {
   DEVICE Span operator[](int n) const { return {first_ + n * kStretchKeys, first_ + (n + 1) * kStretchKeys}; }
 
   // Only a wrong max_seqlen_k or max_seqlen_q leaves one without a slot.
-  DEVICE Span touching(Span walk) const {
-    return Span{walk.begin - first_, walk.end - first_}.tiles<kStretchKeys>().within({0, slots_});
-  }
+  DEVICE bool has_slots(Span walk) const { return all_touching(walk).end <= slots_; }
+  DEVICE Span touching(Span walk) const { return all_touching(walk).within({0, slots_}); }
 
  private:
+  DEVICE Span all_touching(Span walk) const {
+    return Span{walk.begin - first_, walk.end - first_}.tiles<kStretchKeys>();
+  }
+
   int first_;
   const int slots_;
 };

@@ -79,7 +79,7 @@ DEVICE void for_each_item(const TiledArguments& tiled, Visit visit) {
   const u32 own = tile - (starts.data() ? first_tile(sequence.q_first, sequence.index) : 0);
   const int first_row = kListed ? own / tiles_of_query * group + own % tiles_of_query * kRows : own * kRows;
   int end_row = (kListed ? own / tiles_of_query + 1 : sequence.q_len) * group;
-  // Tokens outside every varlen sequence, or past max_seqlen_q, have no slot. The merge gives them zeros.
+  // Tokens outside every varlen sequence, or past max_seqlen_q, have no slot. The merge writes them.
   if (parts > 1) end_row = lesser(end_row, sequence.index == sequence.batch ? args.split.rows : 0);
   if (first_row >= end_row) return;
 

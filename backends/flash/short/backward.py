@@ -14,7 +14,7 @@ from .blocks import DEPTH_MULTIPLE, BiasPlanes, backward_block, bias_planes, by_
 
 _LONGEST_RUN = 8  # Of the elements that a thread stores at once.
 # The fields of `Gradients` that only passes with several kernels need.
-_UNUSED = ("lse", "row_terms", "d_q_sums", "turns", "d_captured", "query_tiles")
+_UNUSED = ("lse", "row_terms", "d_q_sums", "d_sinks", "turns", "d_captured", "query_tiles", "row_groups")
 
 
 def by_queries(call: Call, t: Tensors) -> "ShortBackward":
@@ -63,7 +63,7 @@ class ShortBackward:
             out=results.out.data_ptr(),
             d_out=results.d_out.data_ptr(),
             d_lse=address(results.d_lse),
-            statistics=results.statistics.data_ptr(),
+            saved=results.saved,
             d_q=d_q.data_ptr(),
             d_k=d_k.data_ptr(),
             d_v=d_v.data_ptr(),

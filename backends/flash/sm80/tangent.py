@@ -62,7 +62,7 @@ class Sm80Tangent(TangentPlan):
         _kinds, tile_map = self._mask_map.run(self._kernels, tensors, params)
         forward = abi.ForwardArguments(
             params,
-            abi.Outputs(d_out.data_ptr(), d_lse.data_ptr(), 0, row_strides(d_out)),
+            abi.Outputs(d_out.data_ptr(), d_lse.data_ptr(), b"", row_strides(d_out)),
             tile_map,
             self._schedule.packed,
             b"",

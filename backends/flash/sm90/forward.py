@@ -37,9 +37,7 @@ class Sm90Forward(ForwardPass):
         # Slices are equally wide, and may overlap, so that one kernel serves them all.
         slices = ceil_div(call.value_dim, _WIDEST_SLICE)
         width = ceil_div(call.value_dim, 8 * slices) * 8
-        self._offsets = [
-            ELEMENT_BYTES * min(index * width, call.value_dim - width) for index in range(slices)
-        ]
+        self._columns = [min(index * width, call.value_dim - width) for index in range(slices)]
         self._rounding = None
         if eight_bit:
             sharing, tile = ALONE, eight_bit_tile(call)
@@ -69,6 +67,7 @@ class Sm90Forward(ForwardPass):
                 *(self._rounding.defines if self._rounding else ()),
             ),
             VALUE_DIM=width,
+            SLICED=slices > 1,
             BLOCK_KEYS=tile.keys,
             BOX_KEYS=box_keys,
             PACK_GQA=sharing != ALONE,
@@ -96,25 +95,21 @@ class Sm90Forward(ForwardPass):
         _kinds, tile_map = self._mask_map.run(loaded, tensors, params)
         _images, eight_bit = self._rounding.run(loaded, params) if self._rounding else (None, b"")
         _scratch, split = self._parts.allocate()
-        for offset in self._offsets:
+        for column in self._columns:
             counter = self._grid.new_counter()
             arguments = self._pack(
                 q=self._q_map(tensors.q.data_ptr()),
                 k=self._k_map(tensors.k.data_ptr()),
-                v=self._v_map(tensors.v.data_ptr() + offset),
+                v=self._v_map(tensors.v.data_ptr() + ELEMENT_BYTES * column),
                 bias=self._bias_map(address(tensors.bias)) if self._bias_map else b"",
                 params=params,
-                outputs=_moved(outputs, offset) if offset else outputs,
+                outputs=outputs,
                 split=split,
                 map=tile_map,
                 counter=address(counter),
                 eight_bit=eight_bit,
+                first_column=column,
             )
             loaded["forward"].launch(self._grid.blocks, arguments)
         if self._merges:
             loaded["merge"].launch(self._parts.merge_blocks, abi.SplitArguments(params, outputs, split))
-
-
-def _moved(outputs: bytes, offset: int) -> bytes:
-    out, *rest = abi.LAYOUTS["Outputs"].format.unpack(outputs)
-    return abi.Outputs(out + offset, *rest)

@@ -8,7 +8,7 @@ from ...kernels.params import ceil_div, round_up
 from ...kernels.split import keys_in_reach
 
 _PADDING = 4  # Floats after each row of a tile.
-_ROW_TERMS, _SOFTMAX_TERMS = 4, 2
+_ROW_TERMS, _SOFTMAX_TERMS = 3, 2
 _RESERVED_BYTES = 1024  # Of shared memory, that CUDA takes for each block.
 # Fewer keys than this don't repay the merge.
 _FEWEST_PART_KEYS = 256

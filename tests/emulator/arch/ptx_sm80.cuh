@@ -212,8 +212,9 @@ inline void raise_count(u32* count) {
 }
 
 inline void reduce_add(float* address, float x) { *address += x; }
-inline void reduce_add(float* address, const float (&x)[4]) {
-  for (int i = 0; i < 4; ++i) address[i] += x[i];
+template <int kCount>
+void reduce_add(float* address, const float* x) {
+  for (int i = 0; i < kCount; ++i) address[i] += x[i];
 }
 
 }  // namespace ad
