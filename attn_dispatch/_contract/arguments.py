@@ -28,6 +28,9 @@ from .kinds import (
     one_of,
 )
 
+# sageattn's precision: "8bit", unless the user has set the setting.
+EIGHT_BIT_BY_DEFAULT = "8bit by default"
+
 
 class Argument(NamedTuple):
     meaning: str
@@ -113,7 +116,7 @@ class Keywords(TypedDict, total=False):
         "`mask_mod(b, h, p, j)` returns `True` where the key is visible", FUNCTION)]
     precision: Annotated[Literal["exact", "8bit"] | None, Argument(
         '`"8bit"` permits 8-bit products in a call that needs no gradient. If `None`, the setting decides',
-        one_of("'exact', '8bit' or None", "exact", "8bit"), feature=None)]
+        one_of("'exact', '8bit' or None", "exact", "8bit", EIGHT_BIT_BY_DEFAULT), feature=None)]
 
 
 class AllKeywords(Keywords, total=False):
@@ -192,6 +195,8 @@ DEFAULT_OPTIONS = {name: row.default for name, row in ARGUMENTS.items() if row.s
 # A third wish, for batch invariance. It comes among the keywords, where it costs other calls nothing.
 DEFAULT_OPTIONS["batch_invariant"] = None
 INVARIANCE_WISH = "batch invariant"
+# The backward pass gets the caller's output and LSE, which may cover more keys than the call has.
+DEFAULT_OPTIONS["given_results"] = None
 DEFAULT_OPTIONS["block_size"] = None  # Only a call with a block_mask pays for the row's default.
 DEFAULT_OPTIONS["trained"] = None  # A bit for each captured tensor that needs a gradient, if any does.
 # Makes q_offset 0 if there are as many queries as keys. It is a flag, which describe() resolves, because a

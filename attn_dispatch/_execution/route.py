@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from .._contract import log
-from .._contract.arguments import Gradients, Options, Tensors
+from .._contract.arguments import EIGHT_BIT_BY_DEFAULT, Gradients, Options, Tensors
 from .._contract.autocast import any_autocast
 from .._contract.call import Call, describe, with_key_length
 from .._contract.device import describe_device
@@ -45,6 +45,8 @@ def select(tensors: Tensors, options: Options, config: Config) -> tuple[Call, Te
     validate(tensors, options)
     tensors = canonical(_without_out(tensors), options)
     forced = forced_backend(options.backend, config)
+    if options.precision == EIGHT_BIT_BY_DEFAULT:
+        options = options._replace(precision=None if "precision" in config.model_fields_set else "8bit")
     call = describe(
         tensors,
         options,

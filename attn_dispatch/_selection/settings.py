@@ -12,7 +12,7 @@ _lock = new_lock()
 _undo_log = UndoLog()
 # Each distinct Config gets a number, which is cheap to hash and fits in a tensor.
 _configs: list[Config] = []
-_numbers: dict[Config, int] = {}
+_numbers: dict[tuple[Config, bool], int] = {}
 _active: int | None = None
 # These have no say in which backend a call gets.
 _BYSTANDERS = {"log", "check_inputs", "on_error", "cache_dir"}
@@ -38,11 +38,12 @@ def get_config() -> Config:
 def _activate(config: Config) -> int:
     global _active
     with _lock:
-        if config not in _numbers:
+        key = config, "precision" in config.model_fields_set  # sageattn has a default of its own.
+        if key not in _numbers:
             _configs.append(config)  # First, so that a fork at any point leaves no number without a Config.
-            _numbers[config] = len(_configs) - 1
+            _numbers[key] = len(_configs) - 1
         log.set_level(config.log)
-        before, _active = _active, _numbers[config]
+        before, _active = _active, _numbers[key]
         if before is not None and _deciding(_configs[before]) != _deciding(config):
             warn_of_change("the settings changed")
         return _active
@@ -61,7 +62,10 @@ class _Restore:
 
     def __exit__(self, *exception: object) -> None:
         with _lock:
-            _activate(get_config().model_copy(update=_undo_log.undo(self)))
+            restored = _undo_log.undo(self)
+            config = get_config().model_copy(update={name: value for name, (value, _) in restored.items()})
+            config.model_fields_set.difference_update(name for name in restored if not restored[name][1])
+            _activate(config)
 
 
 def configure(**settings: Any) -> _Restore:
@@ -70,6 +74,7 @@ def configure(**settings: Any) -> _Restore:
         previous = get_config()
         current = overlay(previous, settings, lambda name: f"configure(): {name}")
         block = _Restore(current)
-        _undo_log.record(block, {name: getattr(previous, name) for name in settings})
+        were_set = previous.model_fields_set
+        _undo_log.record(block, {name: (getattr(previous, name), name in were_set) for name in settings})
         _activate(current)
     return block

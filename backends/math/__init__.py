@@ -90,6 +90,7 @@ class _MathPlan(Plan):
                     d_out[queries],
                     None if d_lse is None else d_lse[queries],
                     Gradients(d_q[queries], d_keys, d_values, d_bias, d_sinks, captured),
+                    (out[queries], lse[queries]) if call.options.given_results else None,
                 )
         return Gradients(d_q, d_k.to(call.dtype), d_v.to(call.dtype), d_bias, d_sinks, captured)
 

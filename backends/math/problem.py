@@ -42,15 +42,22 @@ class Problem:
             out[:, :, chunk.queries] = chunk.by_head(self._sums.weighted(chunk.by_group(weights), chunk.v))
             lse[:, :, chunk.queries] = softmax.lse.squeeze(-1)
 
-    def backward(self, d_out: Tensor, d_lse: Tensor | None, into: Gradients) -> None:
-        """Write the gradient of q, and add to the others."""
+    def backward(
+        self, d_out: Tensor, d_lse: Tensor | None, into: Gradients, given: tuple[Tensor, Tensor] | None
+    ) -> None:
+        """Write the gradient of q, and add to the others. A `given` output and LSE may cover more keys."""
         for chunk in self._chunks():
-            probabilities, _, sink_share, softcap_slope, pull_back = self._softmax(chunk, backward=True)
+            probabilities, lse, sink_share, softcap_slope, pull_back = self._softmax(chunk, backward=True)
+            if given:
+                probabilities *= (lse - given[1][:, :, chunk.queries, None]).exp()
             survivors = self._survivors(chunk)
             d_rows = chunk.by_group(d_out[:, :, chunk.queries].to(self._dtype))
             chunk.add_to_keys(into.v, chunk.by_group(self._dropped(probabilities, survivors)).mT @ d_rows)
             d_probabilities = self._dropped(chunk.by_head(d_rows @ chunk.v.mT), survivors)
-            delta = (probabilities * d_probabilities).sum(-1, keepdim=True)
+            if given:
+                delta = (chunk.by_head(d_rows) * given[0][:, :, chunk.queries]).sum(-1, keepdim=True)
+            else:
+                delta = (probabilities * d_probabilities).sum(-1, keepdim=True)
             if d_lse is not None:
                 delta -= d_lse[:, :, chunk.queries, None]
             d_scores = d_probabilities.sub_(delta).mul_(probabilities)

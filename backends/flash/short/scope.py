@@ -20,6 +20,8 @@ def against_forward(call: Call, t: Tensors) -> str | None:
 def against_backward(call: Call, t: Tensors) -> str | None:
     if reason := _unable(call, _LONGEST_ROW):
         return reason
+    if call.options.given_results:
+        return "does not read the output that it is given"
     if "sinks" in call.features:
         return "has no gradient for sinks"
     if t.bias is not None and bias_planes(call, t) == BiasPlanes.BY_BLOCK and t.bias.shape[0] > 1:
