@@ -15,7 +15,7 @@ from .._contract.autocast import any_autocast
 from .._contract.call import Call, describe, with_key_length
 from .._contract.device import describe_device
 from .._contract.errors import UnsupportedError
-from .._contract.index_values import check_index_values
+from .._contract.index_values import are_checked, check_index_values, has_indices
 from .._contract.layout import (
     Blank,
     dense_strides,
@@ -82,7 +82,8 @@ class Route:
             *[self.present.index(name) if name in self.present else -1 for name in Tensors._fields]
         )
         self.layouts = layouts(self.pick_present(tensors))
-        self._inspects = config.check_inputs or config.log == "debug" or tensors.out is not None
+        self._checks_indices = are_checked(tensors.q, config.check_inputs) and has_indices(tensors)
+        self._inspects = self._checks_indices or config.log == "debug" or tensors.out is not None
         # The GPU that must be current, where there is more than one.
         self._gpu = tensors.q.device.index if tensors.q.is_cuda and _gpu_count() > 1 else None
         self._may_fall_back = selection.may_fall_back
@@ -241,8 +242,8 @@ class Route:
         if tensors.out is not None:
             check_writable(tensors.out, tensors)
             torch.autograd.graph.increment_version(tensors.out)  # Autograd may have saved its old values.
-        if self._config.check_inputs:
-            check_index_values(canonical(tensors, self.options), self.options)
+        if self._checks_indices:
+            check_index_values(canonical(tensors, self.options), self.options, self._config.check_inputs)
         for candidate in self._refused:
             log.debug(candidate.name, "passed over: %s", "; ".join(candidate.reasons))
         log.debug(self.backend, "serves %s%s", self.call, self._kernels)
