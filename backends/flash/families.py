@@ -10,6 +10,7 @@ from ..kernels.passes import BackwardPass, ForwardPass
 from ..kernels.split import MAX_QUERIES
 from . import decode, strips
 from .backward import Backward
+from .eight_bit import EightBitForward
 from .short import backward as short_backward
 from .short import scope as short_scope
 from .short.forward import ShortForward
@@ -76,8 +77,8 @@ FORWARD: list[Family[ForwardPass]] = [
     Family("wide/mma", functools.partial(wide_pass, mma_tile)),
 ]
 EIGHT_BIT: list[Family[ForwardPass]] = [
-    Family("sm90/forward", functools.partial(Sm90Forward, eight_bit=True), scope.unable),
-    Family("sm80/forward", functools.partial(Sm80Forward, eight_bit=True)),
+    Family("sm90/forward", functools.partial(EightBitForward, Sm90Forward), scope.unable),
+    Family("sm80/forward", functools.partial(EightBitForward, Sm80Forward)),
 ]
 BACKWARD: list[Family[BackwardPass]] = [
     Family("short/backward", short_backward.by_queries, short_scope.against_backward),

@@ -1,8 +1,9 @@
 // 8-bit products, after SageAttention2 (Zhang et al., 2024): int8 for Q and K, and float8 for P and V.
 //
-// survey.cu and quantize.cu leave each tile of K, and of V transposed, as the very bytes that shared memory
-// is to hold. The forward kernels round their own queries and weights. Operands are handled as half-precision
-// ones of half the width, whose bytes lie just as 8-bit products want them.
+// survey.cu and quantize.cu run first. They write each tile of K, and of V transposed, to a workspace as an
+// "image": its bytes in the layout of shared memory, so that loading it is a plain copy. The forward kernels
+// quantise Q and P themselves. An 8-bit operand has the layout of a half-precision one of half the width, so
+// it uses the same tile and fragment types.
 #pragma once
 
 #include "arch/mma.cuh"
@@ -11,23 +12,26 @@
 
 namespace ad {
 
-// For one key head of one sequence.
-struct ChannelTerms {
-  float mean[kHeadDim];  // Of the keys. They are stored without it.
+// How one KV head of one sequence is smoothed before it is quantised.
+struct alignas(16) ChannelTerms {
+  float mean[kHeadDim];  // Subtracted from the keys.
   // Keys are divided by it and queries multiplied, so that neither has a channel far above the rest.
   float balance[kHeadDim];
-  // Values are stored without their mean too, which keeps a tensor core's short sums of them small.
+  // Values are stored as (v - value_mean) / value_unit. A large mean would use up the 14 bits of a tensor
+  // core's float8 accumulator.
   float value_mean[kValueDim];
   float value_unit[kValueDim];
+  float key_unit_limit;  // Keys with a larger int8 scale would give scores that are too far off.
+  u32 needs_exact;       // Set by quantize.cu if 8 bits can't hold this head's keys or values.
 };
 
 struct alignas(8) KeyScale {
-  float unit;
-  float length;  // The longest key's, in units.
+  float unit;    // What 1 in int8 stands for.
+  float length;  // A bound on the L2 norms of the int8 keys.
 };
 
 struct alignas(16) TileScales {
-  KeyScale keys[4];  // For the keys that each lane of a quad holds.
+  KeyScale keys[4];  // One for the keys (columns of S) that each lane of a quad holds.
   float values;
 };
 
@@ -36,7 +40,27 @@ DEVICE ChannelTerms& channel_terms(const EightBit& e, const Params& p, const Seq
   return static_cast<ChannelTerms*>(e.channels)[sequence.batch * p.problem.kv_heads + kv_head];
 }
 
-// The number of a sequence's first tile, among the images and the scales.
+// An 8-bit forward kernel skips the heads that need exact products. The exact kernel, compiled with
+// EXACT_FALLBACK, runs after it and skips all the others.
+#ifdef EXACT_FALLBACK
+constexpr bool kIsFallback = true;
+#else
+constexpr bool kIsFallback = false;
+#endif
+
+DEVICE bool skips_head(const EightBit& e, const Params& p, const Sequence& sequence, int head) {
+  return channel_terms(e, p, sequence, u32(head) / p.problem.group).needs_exact != kIsFallback;
+}
+
+// A whole warp must call this together.
+DEVICE bool any_head_needs_exact(const EightBit& e, const Problem& s) {
+  u32 found = 0;
+  for (int n = lane_index(); n < s.batch * s.kv_heads; n += kWarpSize)
+    found |= static_cast<const ChannelTerms*>(e.channels)[n].needs_exact;
+  return __any_sync(kAllLanes, found);
+}
+
+// The index of a sequence's first tile in the workspace.
 template <int kTileKeys>
 DEVICE u32 first_image(const EightBit& e, const Params& p, const Sequence& sequence, int kv_head) {
   if (p.in.cu_seqlens_k)
@@ -48,11 +72,12 @@ DEVICE TileScales& tile_scales(const EightBit& e, u32 image) {
   return static_cast<TileScales*>(e.scales)[image];
 }
 
-// A lane holds columns 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16, where an 8-bit operand has 4t to 4t + 3. A
-// sum's order is free, so the stored operand takes the lanes' order, and nothing is shuffled.
+// Lane t of a quad holds columns 2t, 2t + 1, 2t + 8 and 2t + 9 of every 16 of Q or P, where an 8-bit MMA
+// expects 4t to 4t + 3. The order of a dot product's terms is free, so K and V are stored with the same
+// permutation, and Q and P need no shuffles.
 DEVICE constexpr int column_of_byte(int byte) { return byte / 4 * 2 + byte % 4 / 2 * 8 + byte % 2; }
 
-// The largest magnitude so far. A NaN or an infinity stays, and makes NaN of all that shares its scale.
+// The largest magnitude so far. It compares bits, so a NaN or an infinity wins and shows in the scale.
 struct Peak {
   u32 bits = __float_as_uint(0x1p-100f);  // Its inverse is finite.
 
@@ -73,7 +98,7 @@ DEVICE u32 pack_bytes(float a, float b, float c, float d) {
   if constexpr (kSame<T, Float8>) {
     return pack_float8(a, b, c, d);
   } else {
-    // Beside this, a float's last bit counts one.
+    // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the float's low bits.
     const auto whole = [](float x) { return __float_as_uint(x + 0x1.8p23f); };
     constexpr u32 kLowBytes = 0x0040, kLowHalves = 0x5410;
     return __byte_perm(__byte_perm(whole(a), whole(b), kLowBytes), __byte_perm(whole(c), whole(d), kLowBytes),
@@ -100,11 +125,12 @@ class Int8Queries {
   using Bytes = Fragments<kRows, kHeadDim / 2>;
 
   // `q` is a left operand in shared memory. It is read twice, which takes fewer registers than keeping it.
+  // Rows from `rows` on count as zeros. They may be another sequence's, and would affect the warp's rounding.
   template <class Operand>
-  DEVICE Bytes quantize(const Operand& q, const ChannelTerms& terms) {
+  DEVICE Bytes quantize(const Operand& q, const ChannelTerms& terms, int rows = kRows) {
     Peak peak[kLaneRows];
     float on_mean[kLaneRows] = {}, squares[kLaneRows] = {}, inverse[kLaneRows];
-    each_four<kStepsAtOnce>(q, [&](int r, int k, const Four& x) {
+    each_four<kStepsAtOnce>(q, rows, [&](int r, int k, const Four& x) {
       const Four balance = of_lane(terms.balance, k), mean = of_lane(terms.mean, k);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -120,7 +146,7 @@ class Int8Queries {
       on_mean_[r] = MmaLayout::row_sum(on_mean[r]);
     }
     Bytes bytes;
-    each_four<kHeadDim / 16>(q, [&](int r, int k, const Four& x) {
+    each_four<kHeadDim / 16>(q, rows, [&](int r, int k, const Four& x) {
       const Four balance = of_lane(terms.balance, k);
       const auto scaled = [&](int i) { return x.at[i] * balance.at[i] * inverse[r]; };
 #pragma unroll
@@ -133,7 +159,7 @@ class Int8Queries {
     return bytes;
   }
 
-  // Returns q.k. The mean's share goes back in, at no cost, so a softcap, sinks and the LSE need no cure.
+  // Returns q.k with q.mean added back, so that a softcap, sinks and the LSE see the true scores.
   template <class Sums>
   DEVICE IntegerScores<Sums> dots(const Sums& sums, KeyScale keys) const {
     IntegerScores<Sums> result = {sums};
@@ -152,7 +178,7 @@ class Int8Queries {
   static constexpr int kStepsAtOnce = 4;
   using Four = Vector<float, 4>;
 
-  // This lane's among the k-th 16 channels.
+  // The four entries that this lane holds of channels 16k to 16k + 15.
   static DEVICE Four of_lane(const float* by_channel, int k) {
     const auto* pairs = reinterpret_cast<const Vector<float, 2>*>(by_channel + lane_column()) + k * 8;
     const Vector<float, 2> low = pairs[0], high = pairs[4];
@@ -160,7 +186,7 @@ class Int8Queries {
   }
 
   template <int kUnrolled, class Operand, class Visit>
-  static DEVICE void each_four(const Operand& q, Visit visit) {
+  static DEVICE void each_four(const Operand& q, int rows, Visit visit) {
 #pragma unroll kUnrolled
     for (int k = 0; k < kHeadDim / 16; ++k) {
 #pragma unroll
@@ -169,6 +195,7 @@ class Int8Queries {
         q.load(block, m, k);
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
+          if (rows < kRows && lane_row(2 * m + r) >= rows) block[r] = block[r + 2] = 0;
           const auto value = [&](int i) { return from_bits<Element>(block[r + i / 2 * 2] >> i % 2 * 16); };
           visit(2 * m + r, k, Four{{value(0), value(1), value(2), value(3)}});
         }
@@ -190,7 +217,7 @@ DEVICE Accumulator<kRows, kKeys> as_floats(const Accumulator<kRows, kKeys>& scor
   return scores;
 }
 
-// Whether a tile that hides nothing may have RoughWeights.
+// Whether tiles that need no masking use RoughWeights.
 #ifdef ROUGH_WEIGHTS
 constexpr bool kWeighsRoughly = !kHasSoftcap && !kScalesScores;
 #else
@@ -220,7 +247,7 @@ class RoughWeights {
     calm_ = __all_sync(kAllLanes, calm);
   }
 
-  // As OnlineSoftmax::update(), which takes the tiles that the bits can't hold.
+  // As OnlineSoftmax::update(), to which it leaves tiles whose scores are too far apart for the integer form.
   template <class Packed, class Rescale>
   DEVICE void update(Packed& packed, Rescale rescale) const {
     if (calm_) {
@@ -240,10 +267,11 @@ class RoughWeights {
   static constexpr int kLaneRows = Sums::kLaneRows;
   static constexpr float kOctave = 1 << 23, kExponentBias = 127;
   static constexpr float kMeanExcess = 0.0575f;  // The log2 of how much too large the weights would be.
-  // A lane's weights span so many octaves below its largest, which is raised to a number that float8 still
-  // rounds to zero. So all are normal numbers.
+  // The integer form holds only for normal floats. So a lane's weights may span at most kMostOctaves powers
+  // of two, and its largest is raised to at least 2^kLowestTop, which float8 still rounds to zero.
   static constexpr float kMostOctaves = 90, kLowestTop = -32;
-  static constexpr float kMostSpread = 1 << 19;  // The multiplier's rounding adds up over the sums' spread.
+  static constexpr float kMostSpread = 1
+                                       << 19;  // The multiplier's rounding error grows with the sums' range.
 
   DEVICE float octaves_of_step(int r) const { return x_.slope[r] * softmax_.scale(); }
 
@@ -295,10 +323,10 @@ class RoughWeights {
   OnlineSoftmax<Scores>& softmax_;
   int high_[kLaneRows] = {};
   float top_[kLaneRows];
-  bool calm_;  // The tile fits, and moves no reference.
+  bool calm_;  // The tile fits, and the softmax's references stay where they are.
 };
 
-// Calls await() once it has done what it can without writing to `packed`.
+// The previous P V may still be reading `packed`, so this calls await() before it writes there.
 template <class Dots, class Softmax, class Packed, class Rescale, class Await>
 DEVICE void weigh_roughly(const Dots& dots, Softmax& softmax, Packed& packed, Rescale rescale, Await await) {
   if constexpr (kWeighsRoughly) {
@@ -320,7 +348,7 @@ struct Float8Weights : Fragments<kRows, kKeys / 2> {
   }
 };
 
-// Undoes what storing did to the values. `sums` are those of each row's weights.
+// Puts V's unit and mean back into the unnormalised output. `sums` are the softmax's row sums.
 template <class Output>
 DEVICE void restore_values(Output& output, const ChannelTerms& terms,
                            const float (&sums)[Output::kLaneRows]) {

@@ -1,5 +1,6 @@
 // Rounds K to int8 and V to float8, in one pass, into the images of tiles that eight_bit.cuh describes. Keys
-// that no query sees are not read, and become zeros.
+// that no query sees are not read, and become zeros. A head that would lose too much is marked as needing
+// exact products.
 //
 // Tiling: a block takes one tile of keys. A thread makes whole chunks of an image, from values that it keeps
 // in registers while the block finds their scale.
@@ -31,7 +32,7 @@ DEVICE void store_chunk(u8* images, u32 image, int row, int chunk, const Sixteen
 
 // A thread has the same 16 channels of keys that lie a multiple of 8 apart, and so share a scale.
 DEVICE void quantize_keys(const EightBit& e, u32 image, const KeySource& keys, int first,
-                          const ChannelTerms& terms) {
+                          ChannelTerms& terms) {
   constexpr int kRowThreads = kHeadDim / kChunkBytes, kRowsAtOnce = kThreads / kRowThreads;
   constexpr int kOwn = ceil_div(kBlockKeys, kRowsAtOnce);
   static_assert(kRowsAtOnce % 8 == 0);
@@ -55,7 +56,7 @@ DEVICE void quantize_keys(const EightBit& e, u32 image, const KeySource& keys, i
     }
   }
 
-  // Lengths are found in these rows' own units, in which no square overflows.
+  // The keys' norms are taken after dividing by their largest element, so that no square overflows.
   peak.join_lanes<kRowThreads - 1>();
   const float own_unit = peak.scale<i8>(), inverse = 1 / own_unit;
   float most_squares = 0;
@@ -72,15 +73,17 @@ DEVICE void quantize_keys(const EightBit& e, u32 image, const KeySource& keys, i
     by_row[kRowsAtOnce + own_row] = sqrtf(most_squares) * own_unit;
   }
   __syncthreads();
-  const int holder = own_row % 8 / 2;
+  const int holder = own_row % 8 / 2;  // The lane of a quad that gets these keys' scores.
   float longest = 0;
   for (int row = 2 * holder; row < kRowsAtOnce; row += row % 2 ? 7 : 1) {
     peak.add(by_row[row]);
     longest = fmaxf(longest, by_row[kRowsAtOnce + row]);
   }
   const float scale = peak.scale<i8>();
-  if (chunk == 0 && own_row == 2 * holder)
+  if (chunk == 0 && own_row == 2 * holder) {
     tile_scales(e, image).keys[holder] = {scale, longest / scale + kRoundingLength};
+    if (!(scale <= terms.key_unit_limit)) terms.needs_exact = true;
+  }
 
 #pragma unroll
   for (int n = 0; n < kOwn; ++n) {
@@ -99,9 +102,32 @@ DEVICE float coarse(float scale) {
   return scale < infinity() ? __uint_as_float(bits) : scale;
 }
 
+// Whether any of 16 keys loses most of the 64 channels that this warp has of its value. An element is lost if
+// it is so small beside the tile's largest, or beside its channel's mean, that it keeps under three bits. `x`
+// is what will be rounded, and `zero` is what a value of 0 has become, which is stored exactly.
+DEVICE bool loses_a_value(const Sixteen (&x)[2], const float (&zero)[2], float scale) {
+  u32 counts[4] = {};  // A byte for each key.
+#pragma unroll
+  for (int c = 0; c < 2; ++c) {
+    const float least = fmaxf(scale * 0x1p-7f, fabsf(zero[c]) / 4);
+#pragma unroll
+    for (int key = 0; key < kChunkBytes; ++key) {
+      const float size = fabsf(x[c].at[key] - zero[c]);
+      if ((size > 0) & (size < least)) counts[key / 4] += 1 << key % 4 * 8;
+    }
+  }
+  constexpr u32 kEachByte = 0x01010101;
+  u32 over_half = 0;  // In each byte's top bit.
+#pragma unroll
+  for (const u32 count : counts)
+    over_half |= reduce_lanes<kWarpSize - 1>(count, [](u32 a, u32 b) { return a + b; }) +
+                 (127 - kWarpSize) * kEachByte;
+  return over_half & 128 * kEachByte;
+}
+
 // A thread has two adjacent channels of runs of 16 keys.
 DEVICE void quantize_values(const EightBit& e, u32 image, const ValueSource& values, int first,
-                            const ChannelTerms& terms) {
+                            ChannelTerms& terms) {
   constexpr int kRunThreads = kValueDim / 2, kRunsAtOnce = kThreads / kRunThreads;
   constexpr int kRuns = kBlockKeys / kChunkBytes, kOwn = ceil_div(kRuns, kRunsAtOnce);
   const int channel = threadIdx.x % kRunThreads * 2, own_run = threadIdx.x / kRunThreads;
@@ -118,7 +144,7 @@ DEVICE void quantize_values(const EightBit& e, u32 image, const ValueSource& val
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       float& value = x[n / kChunkBytes][c].at[n % kChunkBytes];
-      value = valid ? (from_bits<Element>(pair >> 16 * c) - mean[c]) * inverse[c] : 0;
+      value = valid ? __fmul_rn(from_bits<Element>(pair >> 16 * c) - mean[c], inverse[c]) : 0;
       peak.add(value);
     }
   }
@@ -130,6 +156,12 @@ DEVICE void quantize_values(const EightBit& e, u32 image, const ValueSource& val
   for (int warp = 0; warp < kWarps; ++warp) peak.add(by_warp[warp]);
   const float scale = coarse(peak.scale<Float8>());
   if (threadIdx.x == 0) tile_scales(e, image).values = scale;
+
+  const float zero[] = {__fmul_rn(-mean[0], inverse[0]), __fmul_rn(-mean[1], inverse[1])};
+  bool loses = !(scale < infinity());
+#pragma unroll
+  for (const auto& run : x) loses |= loses_a_value(run, zero, scale);
+  if (loses && lane_index() == 0) terms.needs_exact = true;
 
 #pragma unroll
   for (int n = 0; n < 2 * kOwn; ++n) {
@@ -147,11 +179,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_quantize(const Q
   const Work<Along::kKeys, kBlockKeys> work(p, args.schedule, blockIdx.x);
   const Sequence& sequence = work.sequence;
   const Span seen = sequence.keys_of({0, sequence.q_len}).within(work.span());
-  // Hopper gives queries that see nothing their sequence's first tile all the same.
+  // Hopper's forward kernel loads a sequence's first tile even for queries that see no key.
   if (seen.empty() && work.first > 0) return;
 
   const u32 image = work.stream * args.schedule.tiles + work.slot;
-  const ChannelTerms& terms = channel_terms(args.eight_bit, p, sequence, work.head);
+  ChannelTerms& terms = channel_terms(args.eight_bit, p, sequence, work.head);
   quantize_keys(args.eight_bit, image, {p, sequence, work.head, seen}, work.first, terms);
   if constexpr (kFloat8Values)
     quantize_values(args.eight_bit, image, {p, sequence, work.head, seen}, work.first, terms);

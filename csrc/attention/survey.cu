@@ -19,6 +19,11 @@ constexpr float kOutlierRatio = 2;
 // A channel of V is centred only if its mean is this many times its mean absolute deviation, which is half a
 // standard deviation of normal values, and over five times the noise of the sample's mean.
 constexpr float kLeastValueMean = 0.625f;
+// Limits on the error that rounding a key adds to its scores, as a standard deviation after scaling. The
+// lower one applies to keys with an element over kKeyPeakRatio times the mean absolute one, which coarsen the
+// other keys that share their scale. In GPT-2 and SmolLM2-135M, on 512 tokens, at most 1% of heads pass
+// either.
+constexpr float kScoreErrorLimit = 0.25f, kOutlierErrorLimit = 0.05f, kKeyPeakRatio = 20;
 
 using Channels = Vector<float, kChunkElements>;
 static_assert(SHARED_BYTES >= kThreads * sizeof(Channels));
@@ -152,13 +157,31 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_survey(const Qua
   const Channels mean = k.mean(), k_size = k.deviation(mean), q_size = q.deviation();
   const Channels v_mean = v.mean(), v_size = v.deviation(v_mean);
   const float k_average = average(k_size), q_average = average(q_size), v_average = average(v_size);
+  Channels balance, k_balanced, q_squares;
+#pragma unroll
+  for (int c = 0; c < kChunkElements; ++c) {
+    const float q_share = q_size.at[c] / q_average;
+    balance.at[c] = sqrtf((k_size.at[c] / k_average + kLeastKeyShare) / (q_share + kLeastKeyShare));
+    k_balanced.at[c] = k_size.at[c] / balance.at[c];
+    q_squares.at[c] = q_share * balance.at[c] * q_share * balance.at[c];
+  }
+  // Rounding adds a variance of 1/12, and a normal variable's mean square is pi/2 times its squared mean
+  // size.
+  const float error_per_unit =
+      fabsf(s.scale) * q_average * sqrtf(average(q_squares) * (kHeadDim * 1.57f / 12));
+  const float outlier_unit = average(k_balanced) * (kKeyPeakRatio / kLargest<i8>);
+
   if (threadIdx.x >= kRowThreads) return;
   ChannelTerms& terms = channel_terms(args.eight_bit, p, sequence, kv_head);
+  if (threadIdx.x == 0) {
+    terms.key_unit_limit =
+        fminf(kScoreErrorLimit / error_per_unit, fmaxf(kOutlierErrorLimit / error_per_unit, outlier_unit));
+    terms.needs_exact = false;
+  }
 #pragma unroll
   for (int c = 0; c < kChunkElements; ++c) {
     terms.mean[first_channel() + c] = mean.at[c];
-    terms.balance[first_channel() + c] =
-        sqrtf((k_size.at[c] / k_average + kLeastKeyShare) / (q_size.at[c] / q_average + kLeastKeyShare));
+    terms.balance[first_channel() + c] = balance.at[c];
     // Centring turns a small value, as an attention sink has, into a large one with a large rounding error.
     // So it is done only where needed, and then in a unit that makes the mean a power of two: zero is exact.
     const float unit = v_size.at[c] + v_average * kLeastValueShare;

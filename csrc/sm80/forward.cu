@@ -22,6 +22,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
   const Work<Along::kQueries, kBlockQueries> work(p, args.schedule, blockIdx.x);
   if (work.rows() <= 0) return;
   const Sequence& sequence = work.sequence;
+  if constexpr (kInt8Keys || kIsFallback) {
+    if (skips_head(args.eight_bit, p, sequence, work.head)) return;
+  }
   const int warp_first = warp_index() * kWarpQueries, first_query = work.first + warp_first;
 
   const QueryTile q_tile{shared_base()};

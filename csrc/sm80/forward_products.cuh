@@ -9,7 +9,7 @@ namespace ad {
 
 using QueryTile = SharedTile<kBlockQueries, kDepth>;
 
-// What a block reads.
+// The KV head that a block reads, and the keys of it that the block's queries can see.
 struct KeyHead {
   const ForwardArguments& args;
   const Sequence& sequence;
@@ -67,7 +67,7 @@ class ImageTile {
   const Tile tile;
 
  protected:
-  // Returns the tile's scales.
+  // Starts copying a tile's image from the workspace, and returns the tile's scales.
   DEVICE const TileScales& copy(const u8* images, int number) const {
     const u32 image = first_image<kBlockKeys>(e_, head_.args.params, head_.sequence, head_.index) + number;
     const u8* own = images + u64(image) * Tile::kBytes + threadIdx.x * kChunkBytes;
@@ -94,7 +94,7 @@ class Int8Keys : public ImageTile<kBlockKeys, kDim> {
 
   DEVICE void start_copy(int number) { scale_ = this->copy(this->e_.keys, number).keys[lane_index() % 4]; }
 
-  // A warp's bytes take the place of the first half of its own rows.
+  // Quantises Q in shared memory. Each int8 row overwrites the first half of its half-precision row.
   DEVICE void take_queries(const QueryTile& q, int row) {
     Copy::wait();
     __syncthreads();
@@ -123,7 +123,8 @@ class Float8Values : public ImageTile<kValueDepth, kKeys> {
 
   DEVICE void start_copy(int number) { scale_ = this->copy(this->e_.values, number).values; }
 
-  // Tensor cores keep only 14 bits of a float8 sum. So each tile's starts at zero, and is added in float32.
+  // Tensor cores keep only 14 bits of a float8 sum. So each tile's product starts from zero, and is added to
+  // the output in float32.
   DEVICE void add_weighted(Output& output, const Weights& bytes) const {
     using Part = Accumulator<kWarpQueries, 16>;
 #pragma unroll

@@ -20,9 +20,13 @@ class Producer {
       : args_(args), shared_(shared), loader_(args, shared) {}
 
   DEVICE void run() {
-    const u32 items = args_.schedule.tiles * args_.schedule.streams * key_parts(args_);
+    u32 items = args_.schedule.tiles * args_.schedule.streams * key_parts(args_);
+    if constexpr (kIsFallback) items *= any_head_needs_exact(args_.eight_bit, args_.params.problem);
     for (TileScheduler<> scheduler(args_.counter); scheduler.current() < items; advance(scheduler)) {
       const QueryWork work(args_, scheduler.current());
+      if constexpr (kInt8Keys || kIsFallback) {
+        if (skips_head(args_.eight_bit, args_.params, work.sequence, work.head)) continue;
+      }
       if (!work.queries.empty()) send_item(work);
     }
     pdl_launch_dependents();

@@ -1,5 +1,5 @@
-// A consumer's two products in the Hopper forward pass: in half precision, or in 8 bits. Each runs on
-// after start() has returned.
+// A consumer's two products in the Hopper forward pass: in half precision, or in 8 bits. Both are
+// asynchronous: start() only issues the wgmma instructions.
 #pragma once
 
 #include "attention/eight_bit.cuh"
@@ -10,7 +10,7 @@ namespace ad {
 using Scores = GroupAccumulator<kBlockKeys>;
 using Output = GroupAccumulator<kValueDepth>;
 
-// The key head that an item reads.
+// The KV head that a work item reads.
 struct KeyHead {
   const Sm90ForwardArguments& args;
   const Item& item;
@@ -39,8 +39,9 @@ struct HalfKeys {
   }
 };
 
-// Rounded queries stay in registers, which frees their buffer at once. The widest heads and three consumers
-// have no registers to spare, and write them over the first half of the buffer.
+// The int8 queries stay in registers, which frees Q's buffer at once. With head dim 256, or with three
+// consumer warpgroups, there are no registers to spare, and they overwrite the first half of that buffer
+// instead.
 template <int kRows>
 class Int8Keys {
  public:
@@ -51,7 +52,8 @@ class Int8Keys {
     if (!note.is(TileNote::kFirst)) return;
     shared.q_ring.wait_full();
     const auto q = shared.q[shared.q_ring.stage()];
-    bytes_ = queries_.quantize(left(q, row), head.terms());
+    const int rows = head.item.sequence.q_len - head.item.query_at(head.args, row);
+    bytes_ = queries_.quantize(left(q, row), head.terms(), rows);
     if constexpr (kInRegisters) {
       shared.q_ring.release();
     } else {
@@ -97,15 +99,17 @@ struct HalfValues {
                          !note.is(TileNote::kFirst));
   }
 
-  // Once the product has ended, the item either goes on or is complete.
+  // After each P V, the kernel calls go_on() and perhaps rescale() if the item has more tiles. Otherwise it
+  // calls complete(). It calls begin() before an item's first P V.
   DEVICE void go_on(Output&) {}
   DEVICE void rescale(Output& output, const float (&factor)[Output::kLaneRows]) { output.scale_rows(factor); }
   DEVICE void complete(Output&, const KeyHead&, const float (&)[Output::kLaneRows]) {}
   DEVICE void begin() {}
 };
 
-// Tensor cores keep only 14 bits of a float8 sum. So they sum only a run of tiles, which have one scale,
-// and the runs are added up in float32. Registers have no room for those totals, so shared memory holds them.
+// Tensor cores keep only 14 bits of a float8 sum. So the wgmma accumulator holds only a "run": consecutive
+// tiles that share a scale, up to kRunKeys keys. The runs are added up in float32. Registers have no room for
+// those totals, so shared memory holds them.
 template <int kKeys>
 class Float8Values {
  public:
@@ -141,7 +145,7 @@ class Float8Values {
 
   DEVICE void complete(Output& run, const KeyHead& head, const float (&sums)[Output::kLaneRows]) {
     add_totals(run);
-    __syncwarp();  // The epilogue takes the totals' place.
+    __syncwarp();  // The epilogue reuses the totals' shared memory.
     restore_values(run, head.terms(), sums);
   }
 
@@ -185,7 +189,7 @@ class Float8Values {
   const u32 totals_;
   int tiles_;                      // In the run so far.
   float scale_, next_scale_;       // Of the run, and of the tile whose softmax is being taken.
-  float owed_[Output::kLaneRows];  // The factors that the totals have yet to shrink by.
+  float owed_[Output::kLaneRows];  // The softmax's rescaling, not yet applied to the totals.
 };
 
 using Keys = Either<kInt8Keys, Int8Keys<Scores::kRows>, HalfKeys>;

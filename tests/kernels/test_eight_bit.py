@@ -125,6 +125,13 @@ def test_many_light_keys_count_beside_a_heavy_one(target):
     assert relative_l1(target, arguments) < RELATIVE_L1
 
 
+def error_in_8_bits(target, arguments):
+    """Also check that the call did not fall back to exact products, whose error is under 0.004."""
+    error = relative_l1(target, arguments)
+    assert error > 0.004
+    return error
+
+
 def along(x, direction, length):
     """Return x with its component along a unit vector set to this length."""
     return (x + (length - x.float() @ direction)[..., None] * direction).to(x.dtype)
@@ -145,7 +152,7 @@ def test_light_keys_count_beside_a_sink(target, gap, place, value_mean):
     kv_len = 4096 if target.emulates else 32768
     arguments = with_sink(kv_len, gap, key := int(place * (kv_len - 1)))
     arguments["v"] += value_mean * (torch.arange(kv_len) != key)[:, None]
-    assert relative_l1(target, arguments) < RELATIVE_L1
+    assert (error_in_8_bits if gap <= 14 else relative_l1)(target, arguments) < RELATIVE_L1
 
 
 def test_a_sink_with_true_exponentials(target):
@@ -178,7 +185,45 @@ def test_huge_values_that_get_no_attention(target, where):
     arguments["q"] = along(arguments["q"], direction, 10)
     arguments["k"] = along(arguments["k"], direction, torch.zeros(kv_len).index_fill(0, keys, -16))
     arguments["v"][:, :, keys] *= 1000
+    assert error_in_8_bits(target, arguments) < RELATIVE_L1
+
+
+@pytest.mark.parametrize("where", ["unaligned", "scattered", "most"])
+@pytest.mark.parametrize(
+    ("name", "times", "plus"),
+    [("k", 8, 0), ("k", 1000, 0), ("k", torch.nan, 0), ("v", 1e6, 0), ("v", 1, 1e4)],
+)
+def test_outliers_that_a_mask_hides(target, where, name, times, plus):
+    arguments, keys = small(16, 914), some_keys(where, 914)
+    seen = torch.ones(914, dtype=torch.bool).index_fill(0, keys, False)
+    arguments |= {"block_mask": seen.view(1, 1, 1, -1), "block_size": (128, 1)}
+    exact, _ = reference(F64, **arguments)
+    arguments[name][:, :, keys] = arguments[name][:, :, keys] * times + plus
+    assert (attend(target, arguments) - exact).abs().sum() < RELATIVE_L1 * exact.abs().sum()
+
+
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_huge_later_tokens_spoil_no_earlier_query(target, name):
+    arguments = small(256, 256) | {"causal": True}
+    exact = reference(F64, **arguments)[0][:, :, :150]
+    arguments[name][:, :, 150:] *= 1e6
+    errors = (attend(target, arguments)[:, :, :150] - exact).norm(dim=-1) / exact.norm(dim=-1)
+    assert errors.max() < 0.1
+
+
+def test_a_small_sink_among_values_with_a_large_mean(target):
+    arguments = with_sink(1024, 14, 0)
+    arguments["v"][:, :, 1:] += 2
     assert relative_l1(target, arguments) < RELATIVE_L1
+
+
+def test_only_the_head_with_outliers_is_computed_exactly(target):
+    arguments = qkv(2, 4, 140, 300, 64, kv_heads=2, grad=False) | {"precision": "8bit"}
+    arguments["k"][1, 0, 77] *= 1000
+    exact, _ = reference(F64, **arguments)
+    errors = (attend(target, arguments) - exact).abs().sum((2, 3)) / exact.abs().sum((2, 3))
+    assert (errors < 0.004).tolist() == [[False] * 4, [True, True, False, False]]
+    assert errors.max() < RELATIVE_L1
 
 
 def test_padding_changes_no_bit(target):
@@ -197,7 +242,10 @@ def test_what_is_not_finite_shows_and_stays_in_its_tile(target, name, value):
     arguments[name][0, 0, 389, 5] = value  # It is one of the sample.
     out = attend(target, arguments)
     assert out[:, :, :256].isfinite().all()
-    assert not out[:, :, 389:, 5].isfinite().any()
+    # An infinite key that scores -inf is merely hidden.
+    spoiled = ~reference(F64, **arguments)[0][:, :, 389:, 5].isfinite()
+    assert spoiled.any()
+    assert not out[:, :, 389:, 5][spoiled].isfinite().any()
 
 
 @pytest.mark.parametrize("size", [0, 1e-30, 1e15])

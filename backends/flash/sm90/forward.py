@@ -10,7 +10,7 @@ from ...kernels.mask_map import map_masks
 from ...kernels.merge import FLOAT_BYTES, lay_out_parts, merge_variant
 from ...kernels.params import PACKED_KEYS, address, ceil_div, round_up, variant_defines
 from ...kernels.passes import ForwardPass, Kernels
-from ..eight_bit import Rounding
+from ..eight_bit import Role, Rounding, role_defines
 from ..sizes import ELEMENT_BYTES
 from .bias_stage import bias_encoder, can_stage
 from .few_queries import ALONE, share_work
@@ -33,17 +33,25 @@ def _box_keys(t: Tensors, tile: HopperTile) -> int:
 
 
 class Sm90Forward(ForwardPass):
-    def __init__(self, call: Call, t: Tensors, eight_bit: bool = False) -> None:
+    def __init__(self, call: Call, t: Tensors, role: Role = "exact") -> None:
         # Slices are equally wide, and may overlap, so that one kernel serves them all.
         slices = ceil_div(call.value_dim, _WIDEST_SLICE)
         width = ceil_div(call.value_dim, 8 * slices) * 8
+<<<<<<< HEAD
         self._columns = [min(index * width, call.value_dim - width) for index in range(slices)]
         self._rounding = None
         if eight_bit:
+=======
+        self._offsets = [
+            ELEMENT_BYTES * min(index * width, call.value_dim - width) for index in range(slices)
+        ]
+        self.rounding: Rounding | None = None
+        if role == "8bit":
+>>>>>>> 36dddc9 (Compute exactly the heads that 8 bits can't hold)
             sharing, tile = ALONE, eight_bit_tile(call)
-            self._rounding = Rounding(call, t, tile.keys, tile.float8_values, panels=True)
+            self.rounding = Rounding(call, t, tile.keys, tile.float8_values, panels=True)
         else:
-            sharing = share_work(call, t) if slices == 1 else ALONE
+            sharing = share_work(call, t) if slices == 1 and role == "exact" else ALONE
             tile = hopper_tile(call, width, sharing != ALONE, can_stage(t.bias) and not copies_rows(t))
         head_rows, box_keys = tile.queries // sharing.heads, _box_keys(t, tile)
         schedule = forward_schedule(call, t, head_rows, sharing.heads)
@@ -64,7 +72,7 @@ class Sm90Forward(ForwardPass):
             (
                 *variant_defines(call, t),
                 *self._mask_map.defines,
-                *(self._rounding.defines if self._rounding else ()),
+                *role_defines(role, self.rounding),
             ),
             VALUE_DIM=width,
             SLICED=slices > 1,
@@ -87,13 +95,13 @@ class Sm90Forward(ForwardPass):
                 arch_specific=True,
             )
         }
-        self.variants |= self._rounding.variants if self._rounding else {}
         if sharing != ALONE:  # Even with one part, so that a growing cache never stops to compile.
             self.variants["merge"] = merge_variant(call, variant_defines(call, t))
 
-    def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
+    def run(
+        self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes, eight_bit: bytes = b""
+    ) -> None:
         _kinds, tile_map = self._mask_map.run(loaded, tensors, params)
-        _images, eight_bit = self._rounding.run(loaded, params) if self._rounding else (None, b"")
         _scratch, split = self._parts.allocate()
         for column in self._columns:
             counter = self._grid.new_counter()
