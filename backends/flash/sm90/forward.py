@@ -37,17 +37,9 @@ class Sm90Forward(ForwardPass):
         # Slices are equally wide, and may overlap, so that one kernel serves them all.
         slices = ceil_div(call.value_dim, _WIDEST_SLICE)
         width = ceil_div(call.value_dim, 8 * slices) * 8
-<<<<<<< HEAD
         self._columns = [min(index * width, call.value_dim - width) for index in range(slices)]
-        self._rounding = None
-        if eight_bit:
-=======
-        self._offsets = [
-            ELEMENT_BYTES * min(index * width, call.value_dim - width) for index in range(slices)
-        ]
         self.rounding: Rounding | None = None
         if role == "8bit":
->>>>>>> 36dddc9 (Compute exactly the heads that 8 bits can't hold)
             sharing, tile = ALONE, eight_bit_tile(call)
             self.rounding = Rounding(call, t, tile.keys, tile.float8_values, panels=True)
         else:
