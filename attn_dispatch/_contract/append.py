@@ -39,9 +39,8 @@ class Append(NamedTuple):
         k_cache, k, k_scale = _canonical_side(self.k_cache, self.k, self.k_scale, packed, layout)
         v_cache, v, v_scale = _canonical_side(self.v_cache, self.v, self.v_scale, packed, layout)
         q = None if self.q is None else to_canonical(self.q, False, layout)
-        return self._replace(
-            k_cache=k_cache, v_cache=v_cache, k=k, v=v, k_scale=k_scale, v_scale=v_scale, q=q
-        )
+        indices = self.kv_lens, self.block_table, self.cu_seqlens  # Older Dynamo can't follow _replace().
+        return Append(k_cache, v_cache, k, v, *indices, k_scale, v_scale, q, self.cos, self.sin)
 
     @property
     def is_latent(self) -> bool:
