@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from .._core import Call, Tensors
 from ..jit.compiler import Variant
+from ..kernels.combine import merge_variant
 from ..kernels.mask_map import MASKS
-from ..kernels.merge import merge_variant
 from ..kernels.params import ceil_div, round_up, variant_defines
 from ..kernels.split import MAX_QUERIES, SplitForward, SplitKernel
 from .sizes import WIDEST_HEAD, blocks_that_fit
@@ -114,7 +114,7 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
         ("BLOCK_HEADS", heads),
         ("TILE_KEYS", tile.keys),
         ("STAGES", tile.stages),
-        ("RESIDENT_BLOCKS", resident),
+        ("BLOCKS_PER_SM", resident),
     )
     variant = Variant("decode/split_kv.cu", 32 * tile.warps, shared_bytes, defines + own, starts_early=True)
     min_keys = tile.warps * tile.keys // heads

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 
 from .._core import Call, Tensors
+from ..kernels.combine import RAGGED
 from ..kernels.families import Family
-from ..kernels.merge import RAGGED
 from ..kernels.passes import BackwardPass, ForwardPass
 from ..kernels.split import MAX_QUERIES
 from . import decode, strips

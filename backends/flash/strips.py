@@ -83,7 +83,7 @@ class Strips:
         self._sharers = min(wanted, steps)
         self._key_blocks = key_parts + value_parts
         self._query_blocks = call.heads // heads * count_tiles(call, t.q, _TILE) * key_parts
-        self._pack = abi.packer("StripArguments", reach=reach, sharers=self._sharers)
+        self._pack = abi.packer("StripArguments", reach=reach, blocks_per_tile=self._sharers)
 
     def variants(self, shared: Defines) -> dict[str, Variant]:
         # Beside its ring, scores.cu has a tile to write through, and the terms of its queries.
@@ -104,7 +104,7 @@ class Strips:
 
     def launch(self, loaded: Kernels, t: Tensors, d_out: Tensor, arguments: bytes) -> None:
         weights = self._weights.new()
-        for (first_stream, streams), (first_slot, slots) in self._strips:
-            strip = self._pack(arguments, weights.data_ptr(), first_stream, streams, first_slot, slots)
+        for (first_batch_head, streams), (first_slot, slots) in self._strips:
+            strip = self._pack(arguments, weights.data_ptr(), first_batch_head, streams, first_slot, slots)
             loaded["scores"].launch(streams * slots * self._sharers, strip)
             loaded["products"].launch(streams * (slots * self._key_blocks + self._query_blocks), strip)

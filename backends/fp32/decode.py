@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._core import Call, Tensors
 from ..jit.compiler import Variant
-from ..kernels.merge import RAGGED, merge_variant
+from ..kernels.combine import RAGGED, merge_variant
 from ..kernels.params import round_up, variant_defines
 from ..kernels.split import MAX_QUERIES, SplitForward, SplitKernel
 
@@ -53,11 +53,11 @@ def decode_pass(call: Call, t: Tensors) -> SplitForward:
     defines = variant_defines(call, t)
     own = (
         ("BLOCK_ROWS", tile.rows),
-        ("MAY_BALANCE", _may_balance(call)),
+        ("MAY_STREAM_K", _may_balance(call)),
         ("TEAM_LANES", tile.team_lanes),
         ("TEAM_KEYS", tile.team_keys),
         ("PIECE_BYTES", tile.piece_bytes),
-        ("RESIDENT_BLOCKS", tile.resident),
+        ("BLOCKS_PER_SM", tile.resident),
     )
     shared_bytes = tile.warps * round_up(4 * tile.rows * (call.value_dim + 2), 16)
     variant = Variant("fp32/decode.cu", _WARP_SIZE * tile.warps, shared_bytes, defines + own)

@@ -26,7 +26,7 @@ class Tile(NamedTuple):
         """Describe a kernel with this tile, whose weighted sums have these widths."""
         dots = 2 * (self.owned * _SLAB_DEPTH + _SLAB_DEPTH * (self.walked + _SKEW))
         floats = max([dots, *(self.owned * self.walked + 2 * _row_slab(width) for width in widths)])
-        defines = (*defines, ("RESIDENT_BLOCKS", self.resident))
+        defines = (*defines, ("BLOCKS_PER_SM", self.resident))
         return Variant(f"fp32/{source}.cu", 32 * self.warps, _FLOAT_BYTES * floats, defines)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._core import Blank, Call, Gradients, Tensors
 from ..jit.compiler import Defines, Variant
 from . import abi
-from .group_parts import GroupParts
+from .group_splits import GroupParts
 from .params import NO_SCORES, address, ceil_div, row_strides
 from .passes import Kernels, Results
 from .schedule import Schedule, count_tiles, query_schedule

@@ -8,8 +8,8 @@ from torch import Tensor
 from .._core import Blank, Call, Tensors, unexpanded
 from ..jit.compiler import Defines, Variant
 from . import abi
+from .combine import RAGGED
 from .functions import arguments_read
-from .merge import RAGGED
 from .params import (
     COMMON_KEYS,
     NO_SCORES,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core import Call, Tensors, dense_strides, describe, gather, unexpanded
-from .merge import RAGGED
+from .combine import RAGGED
 from .params import block_size, ceil_div
 from .split import MAX_QUERIES
 

@@ -92,5 +92,5 @@ def _schedule(
     section, last = cut_sections(
         streams, max(fitting, streams_in(sections.waves)), streams_in(sections.last_waves)
     )
-    packed = abi.Schedule(tiles=tiles, streams=streams, section=section, last_section=last, heads=heads)
+    packed = abi.Schedule(tiles=tiles, batch_heads=streams, section=section, last_section=last, heads=heads)
     return Schedule(heads, tiles, tiles * streams, packed)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from .._core import Call, Tensors
 from ..jit.compiler import Variant
 from . import abi
+from .combine import FLOAT_BYTES, RAGGED, lay_out_parts
 from .mask_map import MASKS
-from .merge import FLOAT_BYTES, RAGGED, lay_out_parts
 from .params import ceil_div
 from .passes import ForwardPass, Kernels
 
@@ -90,12 +90,12 @@ class SplitForward(ForwardPass):
             call,
             blocks,
             balanced=balanced,
-            fused_merge=kernel.may_fuse_merge
+            fused_combine=kernel.may_fuse_merge
             and blocks * part_bytes <= limit
             and "packed" not in call.features,
             streams=streams,
             min_keys=kernel.min_keys,
-            gap_keys=GAP * kernel.min_keys,
+            switch_keys=GAP * kernel.min_keys,
         )
 
     def resized(self, call: Call, tensors: Tensors) -> ForwardPass | None:

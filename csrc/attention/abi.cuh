@@ -99,7 +99,7 @@ struct TileMap {
 // A block for each tile of each stream: one head of one batch row, or of all varlen sequences.
 struct Schedule {
   int tiles;  // In each stream.
-  int streams;
+  int batch_heads;
   int section;       // Streams whose data fit in the L2 cache together.
   int last_section;  // Its number. It has all the streams that are left.
   int heads;         // Streams in a batch row.
@@ -107,17 +107,17 @@ struct Schedule {
 
 // How split-KV shares out the keys, and where the partial results go.
 struct Split {
-  u8* scratch;                    // Starts with the partial outputs.
+  u8* workspace;                  // Starts with the partial outputs.
   i64 softmaxes_at, counters_at;  // In bytes.
-  u32 blocks;                     // Of a stream: for each sequence or, if `balanced`, for all together.
+  u32 num_splits;                 // Of a stream: for each sequence or, if `balanced`, for all together.
   u32 min_keys;                   // A block is worth starting for this many.
-  u32 gap_keys;                   // Going on to another sequence takes about as long as reading this many.
+  u32 switch_keys;                // Going on to another sequence takes about as long as reading this many.
   int rows;                       // Of a key head.
-  u32 streams;
-  bool balanced;
-  bool ragged;       // Tensors say which keys a sequence sees.
-  bool fused_merge;  // The last block to finish a sequence merges its parts. Otherwise merge.cu does.
-  u8 merge_threads;  // Those of merge.cu that share a piece of the output.
+  u32 row_tiles;
+  bool stream_k;
+  bool has_bounds;     // Tensors say which keys a sequence sees.
+  bool fused_combine;  // The last block to finish a sequence merges its parts. Otherwise combine.cu does.
+  u8 combine_threads;  // Those of combine.cu that share a piece of the output.
 };
 
 // What a backward pass reads and writes, beyond the inputs.
@@ -213,7 +213,7 @@ struct Sm90ForwardArguments {
   int first_column;  // Of the output, where wide values are computed in slices.
 };
 
-// decode/split_kv.cu, fp32/decode.cu, attention/merge.cu, and wide/ with few queries
+// decode/split_kv.cu, fp32/decode.cu, attention/combine.cu, and wide/ with few queries
 struct SplitArguments {
   Params params;
   Outputs outputs;
@@ -231,14 +231,14 @@ struct KeyLists {
 struct TiledArguments {
   SplitArguments common;
   KeyLists lists;
-  u32 tiles;    // Of rows, in one key head of one batch row or of all varlen sequences.
-  u32 sharers;  // Blocks for each tile.
+  u32 tiles;            // Of rows, in one key head of one batch row or of all varlen sequences.
+  u32 blocks_per_tile;  // Blocks for each tile.
 };
 
-// wide/ and attention/merge.cu, with a prefix that all sequences share. The Split is of the keys behind it.
+// wide/ and attention/combine.cu, with a prefix that all sequences share. The Split is of the keys behind it.
 struct PrefixArguments {
   SplitArguments common;
-  int keys, parts;
+  int keys, num_splits;
   int first_item;   // Of the prefix's parts.
   u32 first_block;  // That takes one of them.
 };
@@ -260,17 +260,17 @@ struct BackwardArguments {
 
 // dK or dV, and its parts. Those are contiguous, and each key head's follow each other.
 struct SummedSide {
-  const void* parts;
+  const void* partials;
   void* sum;
   Strides strides;
   u32 row_chunks;
 };
 
-// attention/sum_parts.cu
-struct SumPartsArguments {
+// attention/sum_group_splits.cu
+struct SumGroupSplitsArguments {
   SummedSide k, v;
   u32 key_blocks;  // The rest take v.
-  u32 parts, streams, heads, rows;
+  u32 num_splits, batch_heads, heads, rows;
 };
 
 // tf32/backward.cu
@@ -291,10 +291,10 @@ struct Sm90BackwardArguments {
 // strips/scores.cu and strips/products.cu
 struct StripArguments {
   BackwardArguments backward;
-  void* weights;                                 // Scratch: P and dS.
-  int first_stream, streams, first_slot, slots;  // The tiles of keys that make up the strip.
-  int reach;                                     // The most tiles of one head's queries that see one of them.
-  int sharers;                                   // Blocks of scores.cu for each of them.
+  void* weights;                                         // Scratch: P and dS.
+  int first_batch_head, batch_heads, first_slot, slots;  // The tiles of keys that make up the strip.
+  int reach;            // The most tiles of one head's queries that see one of them.
+  int blocks_per_tile;  // Blocks of scores.cu for each of them.
 };
 
 // sm80/backward_bias.cu and fp32/backward_bias.cu

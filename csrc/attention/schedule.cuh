@@ -26,11 +26,12 @@ struct Work {
   DEVICE Work(const Params& p, const Schedule& schedule, u32 block, int shift = 0) {
     const u32 section_blocks = schedule.section * schedule.tiles;
     const u32 section = lesser<u32>(block / section_blocks, schedule.last_section);
-    const u32 first_stream = section * schedule.section, place = block - section * section_blocks;
-    const u32 width = section == schedule.last_section ? schedule.streams - first_stream : schedule.section;
+    const u32 first_batch_head = section * schedule.section, place = block - section * section_blocks;
+    const u32 width =
+        section == schedule.last_section ? schedule.batch_heads - first_batch_head : schedule.section;
     const u32 rank = place / width;
     // Causal work grows with the query, and shrinks with the key.
-    *this = Work(p, schedule.heads, first_stream + place % width,
+    *this = Work(p, schedule.heads, first_batch_head + place % width,
                  kAxis == Along::kQueries ? schedule.tiles - 1 - rank : rank, shift);
   }
 

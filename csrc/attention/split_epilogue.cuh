@@ -1,6 +1,6 @@
 // The epilogue of the split-KV kernels: it merges the partial results of a block's warps, and then those of a
 // sequence's blocks. The last block to arrive does the latter, which saves a launch; clusters would too, but
-// are no faster and need sm_90. Where the parts are large, the host leaves them to merge.cu.
+// are no faster and need sm_90. Where the parts are large, the host leaves them to combine.cu.
 #pragma once
 
 #include "attention/partial_row.cuh"
@@ -65,8 +65,8 @@ class SplitEpilogue {
                    column);
       }
     });
-    if (split.fused_merge && !work_.is_whole()) merge_blocks();
-    if (!split.fused_merge && work_.is_balanced()) work_.tell_merge();
+    if (split.fused_combine && !work_.is_whole()) merge_blocks();
+    if (!split.fused_combine && work_.is_balanced()) work_.tell_merge();
     __syncthreads();  // The next sequence reuses the warps' shared memory.
   }
 
@@ -75,9 +75,11 @@ class SplitEpilogue {
   static constexpr int kLoadsInFlight = 16;
   static constexpr u64 kTag = 0x7fa5'ffc9'ffb3'7000, kCountBits = 0xfff;
 
-  DEVICE bool keeps_count() const { return threadIdx.x == 0 && args_.split.fused_merge && !work_.is_whole(); }
+  DEVICE bool keeps_count() const {
+    return threadIdx.x == 0 && args_.split.fused_combine && !work_.is_whole();
+  }
   DEVICE u64* word() const {
-    return arrival_counters(args_.split) + (work_.sequence.index * args_.split.streams + work_.stream);
+    return arrival_counters(args_.split) + (work_.sequence.index * args_.split.row_tiles + work_.stream);
   }
 
   // Shares the block's rows among its threads. `team` counts key heads from the block's first.

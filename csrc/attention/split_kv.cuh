@@ -11,12 +11,12 @@ namespace ad {
 
 // An item is one block's part of one sequence. These are a sequence's, unless the split is balanced.
 DEVICE Span even_items(const Split& split, int index) {
-  return {int(index * split.blocks), int((index + 1) * split.blocks)};
+  return {int(index * split.num_splits), int((index + 1) * split.num_splits)};
 }
 
 // The parts of a shared prefix lie behind all those of the sequences' own keys.
 DEVICE Span prefix_items(const PrefixArguments& prefix, int index) {
-  return {prefix.first_item + index * prefix.parts, prefix.first_item + (index + 1) * prefix.parts};
+  return {prefix.first_item + index * prefix.num_splits, prefix.first_item + (index + 1) * prefix.num_splits};
 }
 
 // Partial results are [item][key head][row], and not yet normalised.
@@ -28,14 +28,14 @@ DEVICE bool has_slot(const SplitArguments& args, const Sequence& sequence, int q
   return sequence.index == sequence.batch && query < args.split.rows / args.params.problem.group;
 }
 DEVICE float* partial_sums(const Split& split, i64 slot) {
-  return reinterpret_cast<float*>(split.scratch) + slot * kValueDim;
+  return reinterpret_cast<float*>(split.workspace) + slot * kValueDim;
 }
 DEVICE RowSoftmax* partial_softmax(const Split& split, i64 slot) {
-  return reinterpret_cast<RowSoftmax*>(split.scratch + split.softmaxes_at) + slot;
+  return reinterpret_cast<RowSoftmax*>(split.workspace + split.softmaxes_at) + slot;
 }
 // With a fused merge, a word for each sequence and stream. Without, and if balanced, each sequence's items.
 DEVICE u64* arrival_counters(const Split& split) {
-  return reinterpret_cast<u64*>(split.scratch + split.counters_at);
+  return reinterpret_cast<u64*>(split.workspace + split.counters_at);
 }
 DEVICE Span* items_to_merge(const Split& split) { return reinterpret_cast<Span*>(arrival_counters(split)); }
 
@@ -68,15 +68,15 @@ class SplitWork {
       : p_(args.params), split_(args.split), first_key_(first_key) {
     // Neighbouring blocks read the same keys of neighbouring heads, which usually share DRAM pages.
     const u32 row_tiles = (u32(split_.rows) + kRows - 1) / kRows;
-    stream = blockIdx.x % split_.streams;
-    block_ = blockIdx.x / split_.streams;
+    stream = blockIdx.x % split_.row_tiles;
+    block_ = blockIdx.x / split_.row_tiles;
     first_head = stream / row_tiles * kHeads;
     first_row = stream % row_tiles * kRows;
     kv_head = first_head + (kHeads > 1 ? warp_index() % kHeads : 0);
     if (is_balanced()) {
       locate();
     } else {
-      sequence.index = int(block_ / split_.blocks) - 1;
+      sequence.index = int(block_ / split_.num_splits) - 1;
     }
   }
 
@@ -93,7 +93,7 @@ class SplitWork {
     return false;
   }
 
-  DEVICE bool is_balanced() const { return kMayBalance && split_.balanced; }
+  DEVICE bool is_balanced() const { return kMayBalance && split_.stream_k; }
   DEVICE bool is_last() const { return is_last_; }
   // Whether this block has all of the sequence's keys.
   DEVICE bool is_whole() const { return is_whole_; }
@@ -107,7 +107,7 @@ class SplitWork {
     return {owner(line_.begin) + index, owner(line_.end - 1) + index + 1};
   }
 
-  // Under a balanced split, merge.cu can't work those out for itself.
+  // Under a balanced split, combine.cu can't work those out for itself.
   DEVICE void tell_merge() const {
     const Span all = items();
     if (threadIdx.x == 0 && stream == 0 && item() == all.begin) items_to_merge(split_)[sequence.index] = all;
@@ -138,7 +138,7 @@ class SplitWork {
 
   // These two return which of the sequence's grains this block takes, counted from the first.
   DEVICE Span take_even_part(Span grains) {
-    const u32 parts = is_balanced() ? even_parts_ : split_.blocks, part = block_ % parts;
+    const u32 parts = is_balanced() ? even_parts_ : split_.num_splits, part = block_ % parts;
     const u32 each = u32(grains.size()) / parts, extra = u32(grains.size()) % parts;
     is_last_ = true;
     is_whole_ = parts == 1;
@@ -153,10 +153,10 @@ class SplitWork {
     return {own.begin - line_.begin, own.end - line_.begin};
   }
 
-  DEVICE int gap() const { return split_.gap_keys / kGrain; }
+  DEVICE int gap() const { return split_.switch_keys / kGrain; }
   // A sequence with no keys gets a grain too, so that some block writes its zeros.
   DEVICE int cost(Span grains) const { return gap() + greater(grains.size(), 1); }
-  DEVICE u32 busy_blocks() const { return lesser(split_.blocks, length_ / (split_.min_keys / kGrain)); }
+  DEVICE u32 busy_blocks() const { return lesser(split_.num_splits, length_ / (split_.min_keys / kGrain)); }
   // The host sees to it that these products fit.
   DEVICE int edge(u32 block) const { return length_ * block / busy_blocks(); }
   DEVICE int owner(int grain) const { return ((grain + 1) * busy_blocks() - 1) / length_; }

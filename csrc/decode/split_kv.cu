@@ -109,10 +109,10 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work) {
   epilogue.merge(Result::of);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     decode_split_kv(const SplitArguments args) {
   // Otherwise a block finds its keys without reading memory, while the kernel before it ends.
-  if (kHasMask || args.split.ragged) pdl_wait();
+  if (kHasMask || args.split.has_bounds) pdl_wait();
   for (DecodeWork work(args); work.advance();) attend(args, work);
 }
 

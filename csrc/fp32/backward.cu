@@ -55,7 +55,7 @@ DEVICE void add_to_query_sums(QuerySums* sums, int queries, const KeyRows& keys,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     fp32_backward(const BackwardArguments args) {
   const Params& p = args.params;
   const Gradients& g = args.gradients;

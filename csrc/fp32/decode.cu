@@ -10,7 +10,7 @@ namespace ad {
 
 constexpr int kLaneScores = TeamScores::kLaneScores;
 
-using DecodeWork = SplitWork<kRows, kStepKeys, 1, MAY_BALANCE>;
+using DecodeWork = SplitWork<kRows, kStepKeys, 1, MAY_STREAM_K>;
 using KeyColumns = LaneColumns<kHeadDim>;
 using ValueColumns = LaneColumns<kValueDim>;
 using Result = WarpResult<kRows, kValueDim>;
@@ -154,8 +154,7 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work, int first
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
-    fp32_decode(const SplitArguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) fp32_decode(const SplitArguments args) {
   for (DecodeWork work(args); work.advance();) {
     const int warp = warp_index(), first_key = work.keys.begin + warp * kStepKeys;
     LaneOutput output(args.params.problem);

@@ -50,7 +50,7 @@ DEVICE void take_int8_dots(Scores& scores, const QueryPlanes* planes, int first_
   });
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     fp32_forward(const Fp32ForwardArguments own) {
   const ForwardArguments& args = own.forward;
   const Params& p = args.params;

@@ -145,7 +145,7 @@ DEVICE void store_gradients(const ShortBackwardArguments& args, const Shared& sh
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     short_backward(const ShortBackwardArguments args) {
   const Shared shared;
   const int first_row = warp_index() * kWarpRows;

@@ -215,7 +215,7 @@ class Warp {
   const int first_;  // Of its keys, and of its queries.
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     short_backward_by_keys(const ShortBackwardArguments args) {
   pdl_wait();
   Warp(args).run();

@@ -18,7 +18,7 @@ struct Shared {
 static_assert(SHARED_BYTES >=
               kStages * (QueryTile::kBytes + KeyTile::kBytes + ValueTile::kBytes) + StagedPlanes::kBytes);
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     short_forward(const ShortForwardArguments args) {
   const Params& p = args.params;
   const Shared shared;

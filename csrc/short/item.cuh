@@ -9,7 +9,7 @@ namespace ad {
 
 // Queries and keys are padded to the same length, which keeps the variants few.
 constexpr int kWarpRows = Mma::kRows, kLength = kWarps * kWarpRows;
-constexpr bool kRagged = RAGGED;  // Tensors say which keys a sequence sees.
+constexpr bool kRagged = kMayHaveBounds;  // Tensors say which keys a sequence sees.
 
 // The rows of a tile that belong to the warp whose first is `first`.
 template <class Tile>

@@ -14,7 +14,7 @@ constexpr int kStages = STAGES;
 constexpr bool kOrderedDq = ORDERED_DQ;
 // Wide heads don't fit one warp's registers. Then kSharers warps share their keys: they split the queries for
 // the scores, swap those through shared memory, and split the head dim for dK and dV.
-constexpr int kSharers = KEY_SHARERS;
+constexpr int kSharers = HEAD_DIM_SPLITS;
 constexpr int kWarpKeys = kBlockKeys * kSharers / kWarps;
 // The widest heads leave room for so few scores that each warp takes a single block of them, or none.
 constexpr int kScoreKeys = kSharers > 2 ? Mma::kRows : kWarpKeys;
@@ -101,7 +101,7 @@ DEVICE u32 draw_ticket(const Gradients& g) {
   return ticket;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     sm80_backward(const BackwardArguments args) {
   const Params& p = args.params;
   const Gradients& g = args.gradients;

@@ -86,7 +86,7 @@ class BiasSum {
   Fragments<Scores::kRows, kBlockKeys> bias_;
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     sm80_backward_bias(const BiasArguments args) {
   const BiasTile<kBlockKeys> own(args);
   BiasSum total(args.backward, own.first_source());

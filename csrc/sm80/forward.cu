@@ -16,7 +16,7 @@ namespace ad {
 static_assert(SHARED_BYTES >= QueryTile::kBytes + Keys::Tile::kBytes + Values::Tile::kBytes);
 static_assert(SHARED_BYTES >= kWarps * Staging::kBytes);
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     sm80_forward(const ForwardArguments args) {
   const Params& p = args.params;
   const Work<Along::kQueries, kBlockQueries> work(p, args.schedule, blockIdx.x);

@@ -8,7 +8,7 @@
 namespace ad {
 
 // With wide heads, dK and dV of 64 keys fill the registers of both consumers, which then share those keys.
-constexpr int kSharers = KEY_SHARERS;
+constexpr int kSharers = HEAD_DIM_SPLITS;
 constexpr int kBlockKeys = kConsumers * kWarpgroupRows / kSharers;
 constexpr int kStages = STAGES, kKeyStages = KEY_STAGES;
 constexpr bool kOrderedDq = ORDERED_DQ;
@@ -105,7 +105,7 @@ class Producer {
     const Schedule& schedule = args_.backward.schedule;
     u32* const counter = kOrderedDq ? ticket_counter(args_.backward.gradients) : args_.counter;
     for (TileScheduler<kOrderedDq> scheduler(counter);
-         scheduler.current() < schedule.tiles * schedule.streams; scheduler.advance()) {
+         scheduler.current() < schedule.tiles * schedule.batch_heads; scheduler.advance()) {
       const Walk::KeyWork work(p_, schedule, scheduler.current());
       if (work.rows() > 0) send_item(work);
     }

@@ -218,7 +218,7 @@ class Consumer {
     }
   }
 
-  // Leaves the softmax for attention/merge.cu, which takes weights of exactly exp(score - reference).
+  // Leaves the softmax for attention/combine.cu, which takes weights of exactly exp(score - reference).
   DEVICE void save_partial_softmax(const Item& item) {
     RowSoftmax rows[Softmax::kLaneRows];
 #pragma unroll

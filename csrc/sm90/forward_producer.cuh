@@ -20,7 +20,7 @@ class Producer {
       : args_(args), shared_(shared), loader_(args, shared) {}
 
   DEVICE void run() {
-    u32 items = args_.schedule.tiles * args_.schedule.streams * key_parts(args_);
+    u32 items = args_.schedule.tiles * args_.schedule.batch_heads * key_parts(args_);
     if constexpr (kIsFallback) items *= any_head_needs_exact(args_.eight_bit, args_.params.problem);
     for (TileScheduler<> scheduler(args_.counter); scheduler.current() < items; advance(scheduler)) {
       const QueryWork work(args_, scheduler.current());

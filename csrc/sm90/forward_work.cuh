@@ -13,7 +13,7 @@ namespace ad {
 constexpr int kBlockQueries = kConsumers * kWarpgroupRows, kBlockKeys = BLOCK_KEYS;
 constexpr bool kPacksGqa = PACK_GQA;
 
-DEVICE u32 key_parts(const Sm90ForwardArguments& args) { return kPacksGqa ? args.split.blocks : 1; }
+DEVICE u32 key_parts(const Sm90ForwardArguments& args) { return kPacksGqa ? args.split.num_splits : 1; }
 DEVICE int head_shift(const Sm90ForwardArguments& args) { return kPacksGqa ? args.head_shift : 0; }
 DEVICE int head_rows(const Sm90ForwardArguments& args) { return kBlockQueries >> head_shift(args); }
 

@@ -111,8 +111,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) strips_products(const 
 
   // Under a causal bound, the last queries have the most keys.
   const u32 block = blockIdx.x - strip.key_tiles() * kParts, tile = block / kKeyParts;
-  const u32 streams = args.streams * strip.walked_heads;
-  const int stream = args.first_stream * strip.walked_heads + tile % streams;
+  const u32 streams = args.batch_heads * strip.walked_heads;
+  const int stream = args.first_batch_head * strip.walked_heads + tile % streams;
   const int slot = strip.g.query_tiles - 1 - tile / streams;
   add_to_query_sums(strip, {strip.p, strip.p.problem.heads, stream, slot}, block % kKeyParts * kColumns);
 }

@@ -55,7 +55,7 @@ struct Loader {
       load_row_terms(terms_address(), strip.args.backward, sequence, step.head, step.tile);
     if (++slab == kKeySlabs + kValueSlabs) {
       slab = 0;
-      step = skip(walk, step, strip.args.sharers);
+      step = skip(walk, step, strip.args.blocks_per_tile);
     }
     return true;
   }
@@ -69,15 +69,15 @@ DEVICE void store(const Scores& scores, Element* tile, const Product& product) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1) strips_scores(const StripArguments args) {
   pdl_wait();
   const Strip strip{args};
-  const Walk::KeyWork work = strip.key_work(blockIdx.x / args.sharers);
+  const Walk::KeyWork work = strip.key_work(blockIdx.x / args.blocks_per_tile);
   if (work.rows() <= 0) return;
   const Walk walk(args.backward, work);
-  Walk::Step step = skip(walk, walk.first(), blockIdx.x % args.sharers);
+  Walk::Step step = skip(walk, walk.first(), blockIdx.x % args.blocks_per_tile);
   Loader loader{strip, work, walk, step};
   Product product;
   product.start(loader);
 
-  for (; walk.has(step); step = skip(walk, step, args.sharers)) {
+  for (; walk.has(step); step = skip(walk, step, args.blocks_per_tile)) {
     const bool mixed = walk.is_mixed(step);
     const ScoreMod<> mod(strip.p, work.sequence, step.head);
     ScoreGradient<Scores, true> gradient{{mod, step.tile * kTile + product.column, work.first + product.row},

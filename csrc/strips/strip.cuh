@@ -28,12 +28,12 @@ struct Strip {
   const int key_heads = args.backward.schedule.heads;
   const int walked_heads = p.problem.heads / key_heads;  // Of queries, for each stream of keys.
 
-  DEVICE u32 key_tiles() const { return args.streams * args.slots; }
+  DEVICE u32 key_tiles() const { return args.batch_heads * args.slots; }
 
   // Under a causal bound, those with the most queries come first.
   DEVICE Walk::KeyWork key_work(u32 index) const {
-    return {p, key_heads, int(args.first_stream + index % args.streams),
-            int(args.first_slot + index / args.streams)};
+    return {p, key_heads, int(args.first_batch_head + index % args.batch_heads),
+            int(args.first_slot + index / args.batch_heads)};
   }
 
   // Only a max_seqlen_q that is too small leaves a tile of keys without room for all of its queries.
@@ -44,7 +44,7 @@ struct Strip {
   // `key` is the tile's first. Tiles of queries that have no room share the last place.
   DEVICE Weights& weights(const Sequence& sequence, int key_stream, int key_slot, int key, int head,
                           int query_tile) const {
-    const i64 keys = (key_stream - args.first_stream) * args.slots + (key_slot - args.first_slot);
+    const i64 keys = (key_stream - args.first_batch_head) * args.slots + (key_slot - args.first_slot);
     const u32 place = query_tile - sequence.queries_of({key, key + kTile}).tiles<kTile>().begin;
     const i64 walk = keys * walked_heads + u32(head) % walked_heads;
     return static_cast<Weights*>(args.weights)[walk * args.reach + lesser<u32>(place, args.reach - 1)];

@@ -12,7 +12,7 @@
 
 namespace ad {
 
-constexpr int kBlockKeys = BLOCK_KEYS, kSharers = KEY_SHARERS;
+constexpr int kBlockKeys = BLOCK_KEYS, kSharers = HEAD_DIM_SPLITS;
 constexpr int kWarpKeys = kBlockKeys * kSharers / kWarps, kWarpQueries = kBlockQueries / kSharers;
 constexpr bool kTrainsBias = TRAINS_BIAS;
 // Weights that a warp holds at a time, along the summed axis.
@@ -125,7 +125,7 @@ DEVICE void add_to_queries(const Rows<float>& d_q, int queries, const Shared& sh
   });
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     tf32_backward(const Tf32BackwardArguments own) {
   const BackwardArguments& args = own.backward;
   const Params& p = args.params;

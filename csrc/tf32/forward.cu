@@ -42,7 +42,7 @@ DEVICE void leave_result(Result& result, const OnlineSoftmax<Scores>& softmax, c
   });
 }
 
-// Joins the warps' results. If other blocks have some of the keys, merge.cu does the rest.
+// Joins the warps' results. If other blocks have some of the keys, combine.cu does the rest.
 DEVICE void join_results(const SplitArguments& args, const QueryWork& work, int part) {
   const Problem& s = args.params.problem;
   const Sequence& sequence = work.sequence;
@@ -59,7 +59,7 @@ DEVICE void join_results(const SplitArguments& args, const QueryWork& work, int 
     }
     whole.absorb<kKeyWarps>(shares, exponent_scale(s));
     const int query = work.first + row;
-    if (args.split.blocks == 1) {
+    if (args.split.num_splits == 1) {
       whole.finish(args, sequence.batch, work.head, sequence.q_first + query, column);
     } else {
       const int item = even_items(args.split, sequence.index).begin + part;
@@ -69,12 +69,12 @@ DEVICE void join_results(const SplitArguments& args, const QueryWork& work, int 
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     tf32_forward(const Tf32ForwardArguments own) {
   const SplitArguments& args = own.common;
   const Params& p = args.params;
   pdl_wait();
-  const u32 parts = args.split.blocks, part = blockIdx.x % parts;
+  const u32 parts = args.split.num_splits, part = blockIdx.x % parts;
   const QueryWork work(p, own.schedule, blockIdx.x / parts);
   if (work.rows() <= 0) return;
   const Sequence& sequence = work.sequence;

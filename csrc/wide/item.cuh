@@ -14,7 +14,7 @@ constexpr bool kLatent = LATENT;
 
 // How blocks get their items; work.cuh has each way.
 enum Sharing { kByLengths, kByTiles, kByPrefix };
-constexpr int kSharing = SHARING;
+constexpr int kSharing = WORK_DIVISION;
 
 struct ItemRow : GroupRow {
   Sequence sequence;

@@ -155,7 +155,7 @@ DEVICE void attend(const Item& item) {
   __syncthreads();  // The next item reuses the ring.
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS) wide_mma(const WideArguments args) {
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) wide_mma(const WideArguments args) {
   pdl_wait();
   for_each_item(args, [](const Item& item) { attend(item); });
 }

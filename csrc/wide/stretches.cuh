@@ -25,7 +25,7 @@ class Stretches {
   DEVICE Stretches(const TiledArguments& tiled, const Sequence& sequence)
       : origin(LISTED ? 0 : sequence.first_valid_key(tiled.common.params)),
         first_(walk_of(tiled, sequence, {0, 1}).begin),
-        slots_(tiled.common.split.blocks) {
+        slots_(tiled.common.split.num_splits) {
     first_ -= u32(first_ - origin) % kStretchKeys;
   }
 

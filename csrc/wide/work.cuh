@@ -46,10 +46,10 @@ DEVICE void for_each_item(const PrefixArguments& prefix, Visit visit) {
                int(block / tiles % s.kv_heads),
                first_row,
                lesser(rows - first_row, kRows),
-               part_of({0, prefix.keys}, part, prefix.parts),
+               part_of({0, prefix.keys}, part, prefix.num_splits),
                prefix_items(prefix, 0).begin + part,
                false};
-  item.prefix_parts = prefix.parts;
+  item.prefix_parts = prefix.num_splits;
 
   // The prefix may reach past every row's keys. None of those start later than it does.
   int end = 0;
@@ -64,10 +64,11 @@ template <class Visit>
 DEVICE void for_each_item(const TiledArguments& tiled, Visit visit) {
   const SplitArguments& args = tiled.common;
   const Params& p = args.params;
-  const u32 group = p.problem.group, parts = args.split.blocks;
-  const u32 sharer = blockIdx.x % tiled.sharers, stream = blockIdx.x / tiled.sharers / tiled.tiles;
+  const u32 group = p.problem.group, parts = args.split.num_splits;
+  const u32 sharer = blockIdx.x % tiled.blocks_per_tile,
+            stream = blockIdx.x / tiled.blocks_per_tile / tiled.tiles;
   // Causal work grows with the query, so the last tile starts first.
-  const int tile = tiled.tiles - 1 - blockIdx.x / tiled.sharers % tiled.tiles;
+  const int tile = tiled.tiles - 1 - blockIdx.x / tiled.blocks_per_tile % tiled.tiles;
 
   // Without lists, varlen sequences number their tiles as in schedule.cuh.
   const u32 tiles_of_query = ceil_div(group, kRows);
@@ -93,9 +94,9 @@ DEVICE void for_each_item(const TiledArguments& tiled, Visit visit) {
     const Stretches stretches(tiled, sequence);
     const Span wanted = item.is_whole ? Span{0, 1} : stretches.touching(all);
     item.origin = stretches.origin;
-    for (int n = wanted.begin + sharer; n < wanted.end; n += tiled.sharers) {
+    for (int n = wanted.begin + sharer; n < wanted.end; n += tiled.blocks_per_tile) {
       item.number = first_item + n;
-      item.is_last = n + tiled.sharers >= wanted.end;
+      item.is_last = n + tiled.blocks_per_tile >= wanted.end;
       item.walk = item.is_whole ? all : all.within(stretches[n]);
       visit(item);
     }

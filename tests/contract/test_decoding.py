@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from attn_dispatch._execution import route_cache
-from attn_dispatch.backends.kernels import merge, split
+from attn_dispatch.backends.kernels import combine as merge
+from attn_dispatch.backends.kernels import split
 
 from .. import emulator
 from ..support.cases import BF16, boundaries, packed, paged, qkv, quantized, randn

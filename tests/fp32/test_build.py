@@ -27,7 +27,7 @@ def build(request, tmp_path):
 def test_builds_all_that_any_length_will_load(build, tmp_path, monkeypatch):
     built = build(f"{CALL} --json").json["kernels"]
     assert all(kernel["compiled"] and kernel["target"] == "sm_61" for kernel in built)
-    assert {kernel["kernel"] for kernel in built} == {"fp32_forward", "fp32_decode", "attention_merge"}
+    assert {kernel["kernel"] for kernel in built} == {"fp32_forward", "fp32_decode", "attention_combine"}
 
     monkeypatch.setattr(Nvrtc, "compile", lambda *_: pytest.fail("compiled again"))
     p40 = absent_gpu(61)._replace(multiprocessors=30, ordinal=0)

@@ -148,7 +148,7 @@ def test_every_head_dim_fits_in_shared_memory(arch):
         assert variants or too_wide or (arch == 75 and too_wide_for_turing)
         for variant in variants:
             assert variant.shared_bytes <= absent_gpu(arch).shared_memory, (variant.name, dim, value_dim)
-            assert dict(variant.defines).get("RESIDENT_BLOCKS", 1) >= 1
+            assert dict(variant.defines).get("BLOCKS_PER_SM", 1) >= 1
 
 
 @pytest.mark.parametrize("arch", [75, 80, 86, 90])

@@ -110,7 +110,7 @@ def test_a_growing_cache_may_stop_being_latent(target, case, launched):
 @on_all(PREFIXED)
 def test_shared_prefix(target, case, launched):
     target.compare(PREFIXED[case]())
-    assert [forward._SHARINGS[defines["SHARING"]] for defines in launched] == [prefix.PrefixForward]
+    assert [forward._SHARINGS[defines["WORK_DIVISION"]] for defines in launched] == [prefix.PrefixForward]
 
 
 @on_all([*TRAINING, "deterministic several tiles", "deterministic every option"])

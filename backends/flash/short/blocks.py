@@ -42,9 +42,8 @@ class Block(NamedTuple):
         defines = (
             *variant_defines(call, t),
             ("MAY_HAVE_BOUNDS", ragged),
-            ("RAGGED", ragged),
             ("STAGES", self.stages),
-            ("RESIDENT_BLOCKS", self.resident),
+            ("BLOCKS_PER_SM", self.resident),
             *own,
         )
         return Variant(source, 32 * self.warps, self.shared_bytes, defines, starts_early=True)

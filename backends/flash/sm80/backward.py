@@ -23,8 +23,8 @@ class Sm80KeyPass:
         own = {
             "BLOCK_KEYS": tile.keys,
             "STAGES": tile.stages,
-            "KEY_SHARERS": tile.sharers,
-            "RESIDENT_BLOCKS": self._resident,
+            "HEAD_DIM_SPLITS": tile.sharers,
+            "BLOCKS_PER_SM": self._resident,
         }
         defines = (*shared, *own.items())
         return {"backward": Variant("sm80/backward.cu", 32 * tile.warps, self._shared_bytes, defines)}

@@ -21,7 +21,7 @@ class BiasTile(NamedTuple):
         own = {
             "BLOCK_KEYS": self.keys,
             "STAGES": self.stages,
-            "RESIDENT_BLOCKS": min(self.resident, blocks_that_fit(self.stages * stage, call)),
+            "BLOCKS_PER_SM": min(self.resident, blocks_that_fit(self.stages * stage, call)),
             "DEPTH_MULTIPLE": _DEPTH_MULTIPLE,
         }
         return Variant("sm80/backward_bias.cu", 2 * queries, self.stages * stage, (*shared, *own.items()))

@@ -24,7 +24,7 @@ class Sm80Forward(ForwardPass):
             *role_defines(role, self.rounding),
             ("BLOCK_QUERIES", tile.queries),
             ("BLOCK_KEYS", tile.keys),
-            ("RESIDENT_BLOCKS", resident_blocks(tile, call)),
+            ("BLOCKS_PER_SM", resident_blocks(tile, call)),
         )
         self.variants = self._mask_map.variants | {
             "forward": Variant("sm80/forward.cu", 32 * tile.warps, tile.shared_bytes(call), defines)

@@ -73,7 +73,7 @@ class Sm90KeyPass:
         )
         defines = (
             *shared,
-            ("KEY_SHARERS", tile.sharers),
+            ("HEAD_DIM_SPLITS", tile.sharers),
             ("STAGES", tile.stages),
             ("KEY_STAGES", tile.key_stages),
             ("STAGE_BIAS", self._bias_map is not None),

@@ -6,8 +6,8 @@ from ..._core import Call, Tensors
 from ...jit.compiler import Variant
 from ...jit.tensor_map import map_encoder
 from ...kernels import abi
+from ...kernels.combine import FLOAT_BYTES, lay_out_parts, merge_variant
 from ...kernels.mask_map import map_masks
-from ...kernels.merge import FLOAT_BYTES, lay_out_parts, merge_variant
 from ...kernels.params import PACKED_KEYS, address, ceil_div, round_up, variant_defines
 from ...kernels.passes import ForwardPass, Kernels
 from ..eight_bit import Role, Rounding, role_defines

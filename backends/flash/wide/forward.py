@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..._core import Call, Tensors
 from ...jit.compiler import Variant
-from ...kernels.merge import fold_variant, merge_variant
+from ...kernels.combine import fold_variant, merge_variant
 from ...kernels.params import broadcast_strides, variant_defines
 from ...kernels.passes import LATENT, ForwardPass, Kernels
 from ...kernels.split import MAX_QUERIES, SplitForward, SplitKernel
@@ -42,8 +42,8 @@ def _pass(tile: WideTile, call: Call, t: Tensors, latent: bool) -> ForwardPass:
         "BLOCK_ROWS": tile.rows,
         "TILE_KEYS": tile.keys,
         "STAGES": tile.stages,
-        "RESIDENT_BLOCKS": tile.resident,
-        "SHARING": _SHARINGS.index(sharing),
+        "BLOCKS_PER_SM": tile.resident,
+        "WORK_DIVISION": _SHARINGS.index(sharing),
         "LATENT": latent,
     }
     variant = Variant(

@@ -4,8 +4,8 @@ import dataclasses
 
 from ..._core import Call, Tensors
 from ...kernels import abi
+from ...kernels.combine import lay_out_parts, own_items
 from ...kernels.mask_map import MASKS
-from ...kernels.merge import lay_out_parts, own_items
 from ...kernels.params import ceil_div
 from ...kernels.passes import ForwardPass, Kernels
 from ...kernels.split import GAP, SplitKernel, share_keys
@@ -51,13 +51,13 @@ class PrefixForward(ForwardPass):
             balanced=balanced,
             streams=streams,
             min_keys=kernel.min_keys,
-            gap_keys=GAP * kernel.min_keys,
+            switch_keys=GAP * kernel.min_keys,
             prefix_parts=parts,
         )
         self._pack = abi.packer(
             "PrefixArguments",
             keys=call.shared_prefix,
-            parts=parts,
+            num_splits=parts,
             first_item=own_items(call, blocks, balanced),
             first_block=own_blocks,
         )

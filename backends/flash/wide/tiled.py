@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..._core import Call, Tensors
 from ...kernels import abi
-from ...kernels.merge import FLOAT_BYTES, lay_out_parts
+from ...kernels.combine import FLOAT_BYTES, lay_out_parts
 from ...kernels.params import DTYPE_CODES, address, ceil_div, score_strides
 from ...kernels.passes import ForwardPass, Kernels
 from ...kernels.split import MAX_QUERIES, SplitKernel, keys_in_reach
@@ -25,8 +25,8 @@ class TiledForward(ForwardPass):
         self._sharing = parts, sharers = self._share(call, t, all_tiles)
         self._all_tiles, self._blocks = all_tiles, all_tiles * sharers
         # With one part, the kernel itself writes the zeros of tokens that belong to no sequence.
-        self._parts = lay_out_parts(call, parts, fused_merge=parts == 1, in_order=self._invariant)
-        self._pack = abi.packer("TiledArguments", tiles=tiles, sharers=sharers)
+        self._parts = lay_out_parts(call, parts, fused_combine=parts == 1, in_order=self._invariant)
+        self._pack = abi.packer("TiledArguments", tiles=tiles, blocks_per_tile=sharers)
         self._pack_lists = _lists_packer(t.kv_indices)
 
     def _share(self, call: Call, t: Tensors, tiles: int) -> tuple[int, int]:

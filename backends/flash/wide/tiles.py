@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..._core import Call, Tensors
 from ...jit.tensor_map import PANEL_COLUMNS
-from ...kernels.merge import FLOAT_BYTES
+from ...kernels.combine import FLOAT_BYTES
 from ...kernels.params import round_up
 from ..sizes import ELEMENT_BYTES, blocks_that_fit
 from .prefix import shares_prefix

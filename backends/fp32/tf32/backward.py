@@ -44,9 +44,9 @@ class Tf32Backward:
             *functions.backward_defines(call, t),
             ("DEPTH_MULTIPLE", 1),
             ("BLOCK_KEYS", tile.keys),
-            ("KEY_SHARERS", tile.sharers),
+            ("HEAD_DIM_SPLITS", tile.sharers),
             ("TRAINS_BIAS", self._d_bias is not None),
-            ("RESIDENT_BLOCKS", tile.resident),
+            ("BLOCKS_PER_SM", tile.resident),
         )
         shared_bytes = tile.shared_bytes(call)
         self.variants = self._mask_map.variants | {

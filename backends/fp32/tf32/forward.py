@@ -3,8 +3,8 @@
 from ..._core import Call, Tensors
 from ...jit.compiler import Variant
 from ...kernels import abi
+from ...kernels.combine import lay_out_parts, merge_variant
 from ...kernels.mask_map import map_masks
-from ...kernels.merge import lay_out_parts, merge_variant
 from ...kernels.params import variant_defines
 from ...kernels.passes import ForwardPass, Kernels
 from ...kernels.schedule import query_schedule
@@ -19,7 +19,7 @@ class Tf32Forward(ForwardPass):
         self._mask_map = map_masks(call, t, tile.queries, tile.keys)
         self._key_parts = parts = tiles.key_parts(call, tile, self._schedule.blocks)
         self._blocks = parts * self._schedule.blocks
-        self._parts = lay_out_parts(call, parts, fused_merge=parts == 1)
+        self._parts = lay_out_parts(call, parts, fused_combine=parts == 1)
         common = variant_defines(call, t)
         defines = (
             *common,
@@ -27,7 +27,7 @@ class Tf32Forward(ForwardPass):
             ("BLOCK_QUERIES", tile.queries),
             ("BLOCK_KEYS", tile.keys),
             ("KEY_WARPS", tile.key_warps),
-            ("RESIDENT_BLOCKS", tile.resident),
+            ("BLOCKS_PER_SM", tile.resident),
         )
         shared_bytes = tile.shared_bytes(call)
         self.variants = self._mask_map.variants | {

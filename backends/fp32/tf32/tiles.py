@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..._core import Call
-from ...kernels.merge import FLOAT_BYTES
+from ...kernels.combine import FLOAT_BYTES
 from ...kernels.params import ceil_div, round_up
 from ...kernels.split import keys_in_reach
 

@@ -32,12 +32,16 @@ class GroupParts:
         self._k, self._v = _Side(t.k, parts), _Side(t.v, parts)
         self.d_k, self.d_v = self._k.parts, self._v.parts
         defines = (("DTYPE", DTYPE_CODES[call.dtype]),)
-        summing = Variant("attention/sum_parts.cu", _THREADS, 0, defines, starts_early=True)
+        summing = Variant("attention/sum_group_splits.cu", _THREADS, 0, defines, starts_early=True)
         # At every size, so that a new length compiles nothing.
-        self.variants = {"sum_parts": summing} if call.heads > call.kv_heads else {}
+        self.variants = {"sum_group_splits": summing} if call.heads > call.kv_heads else {}
         batch, _, rows, _ = t.k.shape
         self._pack = abi.packer(
-            "SumPartsArguments", parts=parts, streams=batch * call.kv_heads, heads=call.kv_heads, rows=rows
+            "SumGroupSplitsArguments",
+            num_splits=parts,
+            batch_heads=batch * call.kv_heads,
+            heads=call.kv_heads,
+            rows=rows,
         )
 
     def summed(self, loaded: Kernels, d_k: Tensor, d_v: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,5 +50,5 @@ class GroupParts:
         k, v = self._k, self._v
         k_sum, v_sum = k.sum.new(), v.sum.new()
         sides = k.pack(d_k.data_ptr(), k_sum.data_ptr()), v.pack(d_v.data_ptr(), v_sum.data_ptr())
-        loaded["sum_parts"].launch(k.blocks + v.blocks, self._pack(*sides, k.blocks))
+        loaded["sum_group_splits"].launch(k.blocks + v.blocks, self._pack(*sides, k.blocks))
         return k_sum, v_sum

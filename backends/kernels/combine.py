@@ -28,9 +28,9 @@ def _piece(call: Call) -> tuple[int, int]:
 
 def merge_variant(call: Call, defines: Defines, prefixed: bool = False) -> Variant:
     runs = _piece(call)[0]
-    defines = (*defines, *NO_FUNCTIONS, ("PREFIXED", prefixed), ("MERGE_RUNS", runs))
+    defines = (*defines, *NO_FUNCTIONS, ("PREFIXED", prefixed), ("COMBINE_RUNS", runs))
     shared_bytes = _THREADS * (1 + runs) * _RUN_COLUMNS * FLOAT_BYTES
-    return Variant("attention/merge.cu", _THREADS, shared_bytes, defines, starts_early=True)
+    return Variant("attention/combine.cu", _THREADS, shared_bytes, defines, starts_early=True)
 
 
 def fold_variant(defines: Defines) -> Variant:
@@ -44,7 +44,7 @@ def own_items(call: Call, blocks: int, balanced: bool) -> int:
 
 class Parts:
     def __init__(self, scratch: Blank | None, pack: abi.Packer, merge_blocks: int) -> None:
-        self._scratch, self._pack, self._whole = scratch, pack, (None, pack(scratch=0))
+        self._scratch, self._pack, self._whole = scratch, pack, (None, pack(workspace=0))
         self.merge_blocks = merge_blocks  # 0 if no merge is needed.
 
     def allocate(self) -> tuple[Tensor | None, bytes]:
@@ -60,10 +60,10 @@ def lay_out_parts(
     blocks: int,
     *,
     balanced: bool = False,
-    fused_merge: bool = False,
+    fused_combine: bool = False,
     streams: int = 0,
     min_keys: int = 0,
-    gap_keys: int = 0,
+    switch_keys: int = 0,
     prefix_parts: int = 0,
     in_order: bool = False,
 ) -> Parts:
@@ -77,7 +77,7 @@ def lay_out_parts(
 
     sharers = merge_blocks = 0
     # The merge also writes the zeros of tokens that belong to no sequence.
-    if not fused_merge and (splits or "packed" in call.features):
+    if not fused_combine and (splits or "packed" in call.features):
         usual_parts = 1 if in_order else max(blocks // call.batch + 1 if balanced else blocks, prefix_parts)
         runs, at_once = _NARROW if in_order else _piece(call)
         sharers = min(1 << ((usual_parts - 1) // at_once).bit_length(), _MOST_SHARERS)
@@ -86,15 +86,15 @@ def lay_out_parts(
         "Split",
         softmaxes_at=softmaxes_at,
         counters_at=counters_at,
-        blocks=blocks,
+        num_splits=blocks,
         min_keys=min_keys,
-        gap_keys=gap_keys,
+        switch_keys=switch_keys,
         rows=rows,
-        streams=streams,
-        balanced=balanced,
-        ragged=not RAGGED.isdisjoint(call.features),
-        fused_merge=fused_merge,
-        merge_threads=sharers,
+        row_tiles=streams,
+        stream_k=balanced,
+        has_bounds=not RAGGED.isdisjoint(call.features),
+        fused_combine=fused_combine,
+        combine_threads=sharers,
     )
     scratch = Blank((size // FLOAT_BYTES,), (1,), torch.float32, call.torch_device) if splits else None
     return Parts(scratch, pack, merge_blocks)

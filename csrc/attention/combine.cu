@@ -6,8 +6,8 @@
 namespace ad {
 
 // Finding a row's parts takes more instructions than joining them, so a large output has wider pieces.
-using Piece = PartialRuns<MERGE_RUNS>;
-constexpr int kLoadsInFlight = MERGE_RUNS == 1 ? 8 : 4;
+using Piece = PartialRuns<COMBINE_RUNS>;
+constexpr int kLoadsInFlight = COMBINE_RUNS == 1 ? 8 : 4;
 static_assert(SHARED_BYTES >= THREADS * sizeof(Piece));
 
 DEVICE Piece& shared_row(int thread) { return shared_at<Piece>(shared_base() + thread * sizeof(Piece)); }
@@ -18,12 +18,12 @@ DEVICE const SplitArguments& common(const SplitArguments& args) { return args; }
 DEVICE const SplitArguments& common(const PrefixArguments& args) { return args.common; }
 DEVICE Span prefix_items(const SplitArguments&, int) { return {0, 0}; }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(const MergeArguments given) {
+extern "C" __global__ void __launch_bounds__(THREADS) attention_combine(const MergeArguments given) {
   const SplitArguments& args = common(given);
   const Params& p = args.params;
   const Problem& s = p.problem;
   const Split& split = args.split;
-  const u32 pieces = THREADS / split.merge_threads, sharer = threadIdx.x / pieces;
+  const u32 pieces = THREADS / split.combine_threads, sharer = threadIdx.x / pieces;
   const u64 piece = u64(blockIdx.x) * pieces + threadIdx.x % pieces;
   const u32 line = piece / Piece::kInRow, head = line % s.heads, token = line / s.heads % s.q_rows;
   const int column = piece % Piece::kInRow * Piece::kColumns;
@@ -39,26 +39,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_merge(const Merg
   const bool has_slots = query < split.rows / s.group;
   Span items = {0, 0};
   if (in_sequence && has_slots) {
-    items = split.balanced ? items_to_merge(split)[index] : even_items(split, index);
+    items = split.stream_k ? items_to_merge(split)[index] : even_items(split, index);
   }
   const bool is_wanted = line < s.total_queries && (PREFIXED || items.size() != 1);
 
   Piece row;
   if (is_wanted) {
-    row.gather<kLoadsInFlight>(args, {int(items.begin + sharer), items.end}, split.merge_threads,
+    row.gather<kLoadsInFlight>(args, {int(items.begin + sharer), items.end}, split.combine_threads,
                                head / s.group, query * s.group + head % s.group, column);
   }
   if (PREFIXED && is_wanted && !items.empty()) {
     const Span more = prefix_items(given, index);
-    row.gather<kLoadsInFlight>(args, {int(more.begin + sharer), more.end}, split.merge_threads,
+    row.gather<kLoadsInFlight>(args, {int(more.begin + sharer), more.end}, split.combine_threads,
                                head / s.group, query * s.group + head % s.group, column);
   }
-  if (split.merge_threads > 1) {
+  if (split.combine_threads > 1) {
     shared_row(threadIdx.x) = row;
     __syncthreads();
     if (sharer > 0) return;
 #pragma unroll 3
-    for (int other = 1; other < split.merge_threads; ++other)
+    for (int other = 1; other < split.combine_threads; ++other)
       row.absorb<1>(&shared_row(threadIdx.x + other * pieces), exponent_scale(s));
   }
   if (in_sequence && !has_slots) row.poison();

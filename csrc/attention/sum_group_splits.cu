@@ -9,19 +9,21 @@ namespace ad {
 constexpr int kPieceElements = sizeof(Chunk) / sizeof(Element);
 using Piece = Vector<Element, kPieceElements>;
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_sum_parts(const SumPartsArguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    attention_sum_group_splits(const SumGroupSplitsArguments args) {
   const bool of_keys = blockIdx.x < args.key_blocks;
   const SummedSide side = of_keys ? args.k : args.v;
   const u32 index = (of_keys ? blockIdx.x : blockIdx.x - args.key_blocks) * THREADS + threadIdx.x;
   const u32 head_chunks = args.rows * side.row_chunks, stream = index / head_chunks,
             place = index % head_chunks;
   pdl_wait();
-  if (stream >= args.streams) return;
+  if (stream >= args.batch_heads) return;
 
-  const Piece* first = static_cast<const Piece*>(side.parts) + u64(stream) * args.parts * head_chunks + place;
+  const Piece* first =
+      static_cast<const Piece*>(side.partials) + u64(stream) * args.num_splits * head_chunks + place;
   float sum[kPieceElements] = {};
 #pragma unroll 4
-  for (u32 part = 0; part < args.parts; ++part) {
+  for (u32 part = 0; part < args.num_splits; ++part) {
     const Piece piece = first[u64(part) * head_chunks];
 #pragma unroll
     for (int i = 0; i < kPieceElements; ++i) sum[i] += to_float(piece.at[i]);
