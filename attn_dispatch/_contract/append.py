@@ -49,8 +49,12 @@ class Append(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        """The most tokens that a row holds. The layout must be canonical."""
-        return self.k_cache.shape[2] * (1 if self.block_table is None else self.block_table.shape[1])
+        return capacity_of(self)
+
+
+def capacity_of(t: Append) -> int:
+    """Return the most tokens that a row of a canonical cache holds. torch 2.6 can't compile the property."""
+    return t.k_cache.shape[2] * (1 if t.block_table is None else t.block_table.shape[1])
 
 
 def _canonical_side(

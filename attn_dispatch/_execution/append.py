@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._contract.append import STORED, Append, Step, check_overlaps, is_per_token, validate_append
+from .._contract.append import (
+    STORED,
+    Append,
+    Step,
+    capacity_of,
+    check_overlaps,
+    is_per_token,
+    validate_append,
+)
 from .._contract.call import accumulator_dtype
 from .._contract.device import describe_device
 from .._contract.gather import scale_tensor
@@ -90,7 +98,7 @@ def append_kv(
         with torch.no_grad():
             t = t.canonical(layout)
             rows, positions = _places(t, kv_lens)
-            write_tokens(t, rows, positions, (positions >= 0) & (positions < t.capacity))
+            write_tokens(t, rows, positions, (positions >= 0) & (positions < capacity_of(t)))
 
 
 def _scale(name: str, scale: Any, k: Tensor) -> Any:
@@ -168,7 +176,7 @@ def _places(t: Append, kv_lens: Tensor) -> tuple[Tensor, Tensor]:
 def pages_of(t: Append, rows: Tensor, positions: Tensor) -> Tensor:
     if t.block_table is None:
         return rows
-    return t.block_table[rows, positions.clamp(0, t.capacity - 1) // t.k_cache.shape[2]]
+    return t.block_table[rows, positions.clamp(0, capacity_of(t) - 1) // t.k_cache.shape[2]]
 
 
 def _check_values(t: Append, layout: str) -> None:
@@ -177,7 +185,7 @@ def _check_values(t: Append, layout: str) -> None:
     added: Indices | int = t.k.shape[2]
     if t.cu_seqlens is not None:
         added = sequence_lengths("cu_seqlens", read(t.cu_seqlens), t.k.shape[2])
-    require_within("kv_lens", ends, 0, t.capacity)
+    require_within("kv_lens", ends, 0, capacity_of(t))
     if t.block_table is not None:
         table, pool, page_size = read(t.block_table), t.k_cache.shape[0], t.k_cache.shape[2]
         first_keys = np.arange(table.shape[1]) * page_size
