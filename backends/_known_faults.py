@@ -10,6 +10,7 @@ import torch
 
 from ._core import Call
 from ._optional import release
+from ._spans import PER_ROW
 
 Version = tuple[int, ...]
 TORCH_VERSION = release(torch.__version__)
@@ -19,8 +20,6 @@ CUDNN = "cuDNN"
 CPU_KERNEL = "torch's CPU kernel"
 FLASH_2 = "FlashAttention-2"
 EFFICIENT = "the memory-efficient kernel"
-# With these, each row of the batch has bounds of its own.
-PER_ROW = ("kv_starts", "kv_lens", "q_offsets")
 
 
 class Fault(NamedTuple):

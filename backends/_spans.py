@@ -1,5 +1,6 @@
 """Cuts a call into rows and chunks of queries, each with only the keys in its reach."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,25 +11,36 @@ from torch import Tensor
 
 from ._core import Call, Tensors, unexpanded
 
-# A row with fewer scores costs less than the host's work of treating it apart from its batch.
+# With these features, each row of the batch has bounds of its own.
+PER_ROW = ("kv_starts", "kv_lens", "q_offsets")
+# Rows with fewer scores than this are computed as one batch, since a loop over them would cost more.
 _CPU_SMALL_ROW, _GPU_SMALL_ROW = 2**14, 2**22
-# Reading a key takes about as long as this many queries' scores with it.
+# Reading a key takes about as long as computing its scores with this many queries.
 _READ_COST = 4
-# Thinner chunks make poor matrix products. This many rows of scores weigh about as much as K does.
-_MIN_QUERIES = 32
-# A chunk reaches as many more keys than one query as it has queries. On a CPU that is held to an eighth.
+# Chunks of fewer queries make inefficient matrix products.
+MIN_QUERIES = 32
+# A chunk of n queries reads n more keys than one query's window holds. On a CPU, n is at most the window's
+# width over this, to bound the wasted work.
 _BAND_SHARE = 8
 
 Keys: TypeAlias = slice | Tensor  # A run of a span's keys, or the places of some among them.
+_ALL = slice(None)
 
 
-def outside_band(call: Call, positions: Tensor, keys: Tensor) -> list[Tensor]:
-    """Return, for each closed side of the band, which keys it hides from queries at these positions."""
+def slices(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def outside_band(call: Call, positions: Tensor | int, keys: Tensor, count: Tensor | int = 1) -> list[Tensor]:
+    """Return which keys lie before the band, and which after it, of `count` queries from each position on.
+
+    A query's band is the keys that the window and causality leave to it. An open side gets no entry.
+    """
     before = [] if call.left is None else [keys < positions - call.left]
-    return before if call.right is None else [*before, keys > positions + call.right]
+    return before if call.right is None else [*before, keys > positions + (count - 1 + call.right)]
 
 
-def _reach(call: Call, first: int, last: int, start: int, end: int) -> tuple[int, int]:
+def reach(call: Call, first: int, last: int, start: int, end: int) -> tuple[int, int]:
     """Narrow the keys from `start` to `end` to those in the band of any position from `first` to `last`."""
     start = start if call.left is None else min(max(first - call.left, start), end)
     return start, end if call.right is None else min(max(last + call.right + 1, start), end)
@@ -44,7 +56,7 @@ class Span:
     keys: slice
     offset: Tensor | int  # The first query's position, or that of each row as (rows, 1, 1, 1).
     offset_range: tuple[int, int] | None  # Its least and greatest value, if the host knows them.
-    padding: Tensor | None  # Which keys lie outside kv_starts and kv_lens, as (rows, 1, 1, keys).
+    padding: Tensor | None  # Which keys no query of their row can see, as (rows, 1, 1, keys).
 
     def of(self, keys: Tensor) -> Tensor:
         """View this span's part of a tensor that is shaped like K."""
@@ -56,23 +68,24 @@ class Span:
 
     def chunks(self, most_scores: int) -> Iterator[tuple[slice, slice]]:
         """Yield queries with the keys in their reach, about `most_scores` at a time for each head and row."""
-        call, q = self.call, self.tensors.q
-        q_len, kv_len = q.shape[2], self.keys.stop - self.keys.start
-        step = max(_MIN_QUERIES, most_scores // max(1, kv_len))
-        if q.is_cpu and (call.left is not None or call.right is not None):
-            width = kv_len if call.left is None or call.right is None else min(kv_len, call.left + call.right)
-            step = min(step, max(2 * _MIN_QUERIES, width // _BAND_SHARE))
-        if q.is_cpu and self.tensors.block_mask is not None:  # Few rows of blocks leave many keys unseen.
-            height = call.options.block_size[0]
-            step = min(step, -(-_MIN_QUERIES // height) * height)
-            step = step if step >= height else -(-height // -(-height // step))
-        for first in range(0, q_len, step):
-            stop = min(first + step, q_len)
-            start, end = self.keys.start, self.keys.stop
-            if self.offset_range is not None:
-                least, greatest = self.offset_range
-                start, end = _reach(call, first + least, stop - 1 + greatest, start, end)
-            yield slice(first, stop), slice(start - self.keys.start, end - self.keys.start)
+        step = self.chunk_size(most_scores, self.keys.stop - self.keys.start)
+        for queries in slices(0, self.tensors.q.shape[2], step):
+            yield queries, self.keys_in_reach(queries)
+
+    def chunk_size(self, most_scores: int, kv_len: int) -> int:
+        """Return how many queries to take at a time, if they see at most `kv_len` keys."""
+        left, right = self.call.left, self.call.right
+        if not self.tensors.q.is_cpu or (left is None and right is None):
+            return max(MIN_QUERIES, most_scores // max(1, kv_len))
+        width = kv_len if left is None or right is None else min(kv_len, left + right)
+        return max(MIN_QUERIES, min(most_scores // max(1, width), max(2 * MIN_QUERIES, width // _BAND_SHARE)))
+
+    def keys_in_reach(self, queries: slice) -> slice:
+        start, end = self.keys.start, self.keys.stop
+        if self.offset_range is not None:
+            least, greatest = self.offset_range
+            start, end = reach(self.call, queries.start + least, queries.stop - 1 + greatest, start, end)
+        return slice(start - self.keys.start, end - self.keys.start)
 
     def part(self, tensor: Tensor, queries: slice, keys: Keys) -> Tensor:
         """Take a chunk's part of a tensor that broadcasts to the scores, leaving its axes of size 1 alone."""
@@ -87,20 +100,25 @@ class Span:
         hidden = [] if mask is None else [~self.part(unexpanded(mask), queries, keys)]
         if (blocks := self.tensors.block_mask) is not None:
             columns = self.block_columns(blocks, self.key_indices(keys))
-            hidden.append(~self.block_rows(blocks, queries)[..., columns])
+            hidden.append(~self.block_rows(blocks, queries, columns))
         if self.padding is not None:
             hidden.append(self.padding[..., keys])
         if call.left is not None or call.right is not None:
             hidden += outside_band(call, self.positions(queries), self.key_indices(keys))
         return hidden
 
-    def block_rows(self, blocks: Tensor, queries: slice) -> Tensor:
-        """Return each query's row of a block mask, or just one if they share it."""
-        blocks, height = blocks if len(blocks) == 1 else blocks[self.rows], self.call.options.block_size[0]
+    def block_rows(self, blocks: Tensor, queries: slice, columns: Keys = _ALL) -> Tensor:
+        """Return these columns of each query's row of a block mask, or of just one row if they share it."""
+        blocks, height = self.blocks_of(blocks, queries)[..., columns], self.call.options.block_size[0]
         if blocks.shape[2] == 1:
             return blocks
-        first, last = queries.start // height, (queries.stop - 1) // height
-        return blocks[:, :, slice(first, first + 1) if first == last else self.indices(queries) // height]
+        return blocks[:, :, self.indices(queries) // height - queries.start // height]
+
+    def blocks_of(self, blocks: Tensor, queries: slice) -> Tensor:
+        """View the rows of a block mask that these queries lie in."""
+        height = self.call.options.block_size[0]
+        rows = slice(queries.start // height, (queries.stop - 1) // height + 1)
+        return blocks[_ALL if len(blocks) == 1 else self.rows, :, _ALL if blocks.shape[2] == 1 else rows]
 
     def block_columns(self, blocks: Tensor, key_indices: Tensor) -> Tensor:
         columns: Tensor = key_indices // self.call.options.block_size[1]
@@ -146,9 +164,10 @@ def spans(call: Call, t: Tensors) -> Iterator[Span]:
     capacity = t.k.shape[2] * (1 if t.block_table is None else t.block_table.shape[1])
     offset, whole = _offset(call, t, capacity), slice(0, batch)
     if not _may_read(t):
-        known = (offset, offset) if isinstance(offset, int) else None
-        keys = slice(0, capacity)
-        yield Span(call, t, whole, keys, offset, known, _padding(t, keys))
+        known, keys = None, slice(0, capacity)
+        if isinstance(offset, int):
+            known, keys = (offset, offset), slice(*reach(call, offset, offset + q_len - 1, 0, capacity))
+        yield Span(call, t, whole, keys, offset, known, _padding(call, t, offset, keys))
         return
 
     few_keys = (_CPU_SMALL_ROW if t.q.is_cpu else _GPU_SMALL_ROW) // (heads * (q_len + _READ_COST))
@@ -157,7 +176,9 @@ def spans(call: Call, t: Tensors) -> Iterator[Span]:
     start = min((row.start for row in rows if row.start < row.end), default=0)
     if end - start <= few_keys and len(set(rows)) > 1:
         offsets, keys = [row.offset for row in rows], slice(start, end)
-        yield Span(call, t, whole, keys, offset, (min(offsets), max(offsets)), _padding(t, keys))
+        yield Span(
+            call, t, whole, keys, offset, (min(offsets), max(offsets)), _padding(call, t, offset, keys)
+        )
         return
     first = 0
     for row, alike in itertools.groupby(rows):
@@ -167,7 +188,10 @@ def spans(call: Call, t: Tensors) -> Iterator[Span]:
 
 
 def _may_read(t: Tensors) -> bool:
-    """Tell whether to read bounds on the host. Only a page table's unused width is worth a wait."""
+    """Tell whether to read the rows' bounds on the host.
+
+    On a GPU that synchronises, which pays only for a page table, since most of its width may be unused.
+    """
     if t.q.is_cpu:
         return True
     capturing = t.q.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -196,14 +220,23 @@ def _rows(call: Call, t: Tensors, offset: Tensor | int, capacity: int, by_mask: 
     rows = []
     for start, end, first in zip(starts, ends, offsets, strict=True):
         end = min(max(end, 0), capacity)
-        rows.append(_Row(*_reach(call, first, first + q_len - 1, min(max(start, 0), end), end), first))
+        rows.append(_Row(*reach(call, first, first + q_len - 1, min(max(start, 0), end), end), first))
     return rows
 
 
-def _padding(t: Tensors, keys: slice) -> Tensor | None:
-    if t.kv_starts is None and t.kv_lens is None:
+def padding_of(call: Call, t: Tensors) -> Tensor | None:
+    """Return which of a dense call's keys no query of their row can see, if that differs by row."""
+    return _padding(call, t, _offset(call, t, call.kv_len), slice(0, call.kv_len))
+
+
+def _padding(call: Call, t: Tensors, offset: Tensor | int, keys: slice) -> Tensor | None:
+    has_band = call.left is not None or call.right is not None
+    if t.kv_starts is None and t.kv_lens is None and not (has_band and isinstance(offset, Tensor)):
         return None
     indices = torch.arange(keys.start, keys.stop, device=t.q.device)
-    before = indices < (0 if t.kv_starts is None else t.kv_starts[:, None])
-    after = indices >= (keys.stop if t.kv_lens is None else t.kv_lens[:, None])
-    return (before | after)[:, None, None]
+    unseen = outside_band(call, offset, indices, t.q.shape[2])
+    if t.kv_starts is not None:
+        unseen.append(indices < t.kv_starts.view(-1, 1, 1, 1))
+    if t.kv_lens is not None:
+        unseen.append(indices >= t.kv_lens.view(-1, 1, 1, 1))
+    return functools.reduce(torch.logical_or, unseen)

@@ -46,7 +46,8 @@ class MathBackend(Backend):
         """Cut any backend's call into chunks, from which the core makes the derivatives that it lacks."""
         for segment in segments(tensors):
             for span in spans(call, segment.tensors):
-                for queries, keys in chunks_of(span):
+                for queries, keys in chunks_of(span, may_gather=False):
+                    assert isinstance(keys, slice)
                     yield DifferentiableChunk(segment, span, queries, keys, dropout_mask)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._spans import Keys, Span
+from .._spans import MIN_QUERIES, Keys, Span, slices
 from .segments import dense_keys
 
 # Scores in a chunk: few enough for a CPU's cache, and enough to hide a GPU's launches.
@@ -19,8 +19,18 @@ def budget(span: Span) -> int:
     return (_CPU_CHUNK if span.tensors.q.is_cpu else _GPU_CHUNK) // rows
 
 
-def chunks_of(span: Span) -> Iterator[tuple[slice, slice]]:
-    return span.chunks(budget(span) // span.tensors.q.shape[1])
+def chunks_of(span: Span, may_gather: bool) -> Iterator[tuple[slice, Keys]]:
+    """Yield queries with their keys. Unless `may_gather`, those keys are a slice."""
+    most_scores, blocks = budget(span) // span.tensors.q.shape[1], span.tensors.block_mask
+    if blocks is None or not blocks.is_cpu:  # Reading the mask would synchronise with a GPU.
+        yield from span.chunks(most_scores)
+        return
+    height = span.call.options.block_size[0]
+    for rows in slices(0, span.tensors.q.shape[2], -(-MIN_QUERIES // height) * height):
+        keys = _in_visible_blocks(span, blocks, rows, may_gather)
+        count = keys.stop - keys.start if isinstance(keys, slice) else len(keys)
+        for queries in slices(rows.start, rows.stop, span.chunk_size(most_scores, count)):
+            yield queries, keys if queries == rows else _in_visible_blocks(span, blocks, queries, may_gather)
 
 
 @dataclass(slots=True)
@@ -77,20 +87,25 @@ def dense_chunks(span: Span) -> Iterator[DenseChunk]:
     if t.kv_indices is not None:  # A probability of zero is not enough to cancel a NaN.
         unused = _absent_from(t.kv_indices[span.rows].flatten(2), span.keys)[..., None]
         k, v = k.masked_fill(unused, 0), v.masked_fill(unused, 0)
-    for queries, reach in chunks_of(span):
-        keys = _in_visible_blocks(span, queries, reach)
+    for queries, keys in chunks_of(span, may_gather=t.kv_indices is None):
         yield DenseChunk(span, queries, keys, k[:, :, keys], v[:, :, keys])
 
 
-def _in_visible_blocks(span: Span, queries: slice, keys: slice) -> Keys:
-    """Leave out the blocks that none of a chunk's rows and heads see. A GPU would have to be waited for."""
-    blocks = span.tensors.block_mask
-    if blocks is None or not blocks.is_cpu or span.tensors.kv_indices is not None:
-        return keys
-    seen = span.block_rows(blocks, queries).flatten(0, 2).any(0)
-    places = span.indices(keys)[seen[span.block_columns(blocks, span.key_indices(keys))]]
-    first, stop = (int(places[0]), int(places[-1]) + 1) if len(places) else (0, 0)
-    return slice(first, stop) if len(places) == stop - first else places
+def _in_visible_blocks(span: Span, blocks: Tensor, queries: slice, may_gather: bool) -> Keys:
+    """Return the keys in reach of these queries, less the blocks that none of their rows and heads see."""
+    keys, width, origin = span.keys_in_reach(queries), span.call.options.block_size[1], span.keys.start
+    blocks = span.blocks_of(blocks, queries)
+    if blocks.shape[3] == 1:
+        return keys if blocks.any() else slice(0, 0)
+    first, last = (origin + keys.start) // width, (origin + keys.stop - 1) // width
+    columns = blocks[..., first : last + 1].any((0, 1, 2)).nonzero() + first
+    if not len(columns):
+        return slice(0, 0)
+    first, last = int(columns[0]), int(columns[-1])
+    if not may_gather or len(columns) == last + 1 - first:
+        return slice(max(first * width - origin, keys.start), min((last + 1) * width - origin, keys.stop))
+    places = columns * width + torch.arange(-origin, width - origin, device=blocks.device)
+    return places[(places >= keys.start) & (places < keys.stop)]
 
 
 def unlisted(span: Span, queries: slice, keys: slice) -> Tensor | None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _torch_kernels as kernels
 from .._core import Call, Device, Gradients, Plan, Support, Tensors
-from .._known_faults import PER_ROW
+from .._spans import PER_ROW
 from .padded import CHUNK_QUERIES, MaskedPlan
 
 aten = torch.ops.aten

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from .. import _additive
 from .._core import Call, Device, Gradients, Plan, Support, Tensors
-from .._known_faults import PER_ROW
+from .._spans import PER_ROW
 from .padded import MaskedPlan
 
 # Not torch.nn.functional's name for it, which a program may have pointed back at this library.
