@@ -72,5 +72,7 @@ def build(call: Call, t: Tensors, sizes: tuple[int, ...], dtype: torch.dtype, ba
 
 def bias_gradient(d_scores: Tensor, bias: Tensor) -> Tensor:
     """Sum the gradient of every score over the axes along which the bias is broadcast."""
+    if bias.shape[3] == 1:  # A constant in a row of scores has no gradient. The sum would be rounding error.
+        return torch.zeros_like(bias)
     axes = [axis for axis in range(4) if bias.shape[axis] != d_scores.shape[axis]]
     return d_scores.sum(axes, keepdim=True, dtype=torch.float32) if axes else d_scores

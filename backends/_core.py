@@ -8,6 +8,7 @@ from attn_dispatch._contract.device import OLD_GPU_CURE, Device
 from attn_dispatch._contract.errors import AttnDispatchError
 from attn_dispatch._contract.expression import TIES, Expression, Node, call_operator, sources
 from attn_dispatch._contract.gather import gather
+from attn_dispatch._contract.key_mean import key_mean
 from attn_dispatch._contract.layout import (
     Blank,
     dense_strides,

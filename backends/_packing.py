@@ -1,9 +1,18 @@
 """Boundaries of packed sequences, made safe for kernels that trust them. Nothing here waits for the GPU."""
 
+import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ._core import Call, Tensors
+from ._spans import outside_band
+
+# FlashAttention's backward pass pads each sequence's float32 dQ accumulator by a tile of this many rows.
+FLASH_TILE = 128
+# Padding may add this many rows for each token, and this many in all whatever the tokens.
+_PADDING_PER_TOKEN, _FREE_PADDING = 8, 2**16
 
 
 def safe_boundaries(cu_seqlens: Tensor, tokens: int, longest: int) -> Tensor:
@@ -11,15 +20,59 @@ def safe_boundaries(cu_seqlens: Tensor, tokens: int, longest: int) -> Tensor:
 
     Valid boundaries come back unchanged.
     """
-    steps = cu_seqlens.clamp(0, min(tokens, torch.iinfo(cu_seqlens.dtype).max)).long()
+    steps = _within(cu_seqlens, tokens)
     steps[1:] = steps.diff().clamp_(0, longest)
     return steps.cumsum_(0).clamp_(max=tokens)
+
+
+def _within(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    return cu_seqlens.clamp(0, min(tokens, torch.iinfo(cu_seqlens.dtype).max)).long()
+
+
+def _given_boundaries(t: Tensors) -> tuple[Tensor, Tensor]:
+    assert t.cu_seqlens_q is not None
+    assert t.cu_seqlens_k is not None
+    return _within(t.cu_seqlens_q, t.q.shape[2]), _within(t.cu_seqlens_k, t.k.shape[2])
+
+
+def after_overlong_sequence(call: Call, t: Tensors) -> list[Tensor]:
+    """Return which queries and which keys lie in or after a sequence that is longer than its `max_seqlen`.
+
+    `safe_boundaries` shortens that sequence and so moves all later ones. The list is empty if none can be.
+    """
+    totals = t.q.shape[2], t.k.shape[2]
+    if (call.q_len, call.kv_len) == totals:
+        return []
+    q_bounds, k_bounds = _given_boundaries(t)
+    overlong = (q_bounds.diff() > call.q_len) | (k_bounds.diff() > call.kv_len)
+    wrong = []
+    for bounds, total in zip((q_bounds, k_bounds), totals, strict=True):
+        tokens = torch.arange(total, device=bounds.device)
+        wrong.append((tokens >= torch.where(overlong, bounds[:-1], total).amin()) & (tokens < bounds[-1]))
+    return wrong
+
+
+def unseen_keys(call: Call, t: Tensors) -> Tensor:
+    """Return which packed keys no query can see."""
+    q_bounds, k_bounds = _given_boundaries(t)
+    keys, q_lens = locate(k_bounds, q_bounds, t.k.shape[2]), q_bounds.diff()
+    offset = (k_bounds.diff() - q_lens)[keys.sequence] if call.q_offset is None else call.q_offset
+    hidden = outside_band(call, offset, keys.position, q_lens[keys.sequence])
+    return functools.reduce(torch.logical_or, hidden, keys.idle)
+
+
+def too_much_padding(call: Call, t: Tensors, rows: int) -> list[str]:
+    """Give a reason against a packed call if keeping `rows` rows for each sequence would dwarf its tokens."""
+    tokens = max(t.q.shape[2], t.k.shape[2])
+    if "packed" not in call.features or call.batch * rows <= _PADDING_PER_TOKEN * tokens + _FREE_PADDING:
+        return []
+    return [f"would keep {rows} rows of workspace for each of {call.batch} mostly shorter packed sequences"]
 
 
 class Tokens(NamedTuple):
     sequence: Tensor
     position: Tensor
-    # Outside every sequence, or in one with nothing on the other side. Kernels leave such rows unwritten.
+    # Outside every sequence, or in one that lacks queries or keys. Kernels leave such rows unwritten.
     idle: Tensor
 
 

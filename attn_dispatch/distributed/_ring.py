@@ -10,6 +10,7 @@ from torch import distributed as dist
 from .._contract.arguments import Gradients, Options, Tensors
 from .._contract.call import accumulator_dtype
 from .._contract.errors import UnsupportedError
+from .._contract.key_mean import key_mean
 from .._contract.layout import empty_dense
 from .._contract.saved import STATISTICS
 from .._execution.route import Route
@@ -27,6 +28,8 @@ class Ring:
         self.settings = settings.active_number()
         inputs = t.q, t.k, t.v, t.sinks
         training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
+        # Softcap and sinks depend on the scores themselves, and not only on their differences.
+        self._centers = training and t.k.itemsize == 2 and not options.softcap and t.sinks is None
         # Training yields the LSE anyway, and asking for it would rule out backends with no gradient for it.
         options = options._replace(needs_grad=training, return_lse=not training)
         k, v = _travelling(t.k), _travelling(t.v)
@@ -36,13 +39,25 @@ class Ring:
 
     def __call__(self, t: Tensors) -> Tensor:
         with torch._C._DisableAutocast():
-            return _ring_attention(self, t.q, t.k, t.v, t.sinks)
+            k = t.k - self._shared_mean(t.k.detach()) if self._centers else t.k
+            return _ring_attention(self, t.q, k, t.v, t.sinks)
+
+    def _shared_mean(self, k: Tensor) -> Tensor:
+        """Return, for each channel, the value nearest to zero among the means of the ranks' keys."""
+        mean = key_mean(k)
+        extremes = torch.stack([mean, -mean])
+        if self.shards.size > 1:
+            dist.all_reduce(extremes, dist.ReduceOp.MIN, self.shards.group)
+        positive, negative = extremes.clamp_(min=0)
+        return (positive - negative).to(k.dtype)
 
     def _planned(self, block: Block, q: Tensor, k: Tensor, v: Tensor) -> Block:
         tensors, options = block.tensors(q, k, v), block.options
-        if not find_route(tensors, options, self.settings).backward_reads_output:
+        if find_route(tensors, options, self.settings).backward_reads_output:
+            options = options._replace(given_results=True)
+        else:
             options = options._replace(return_lse=True)
-            find_route(tensors, options, self.settings)
+        find_route(tensors, options, self.settings)
         return block._replace(options=options)
 
     def circulate(self, k: Tensor, v: Tensor) -> Iterator[tuple[list[Block], Tensor, Tensor]]:

@@ -10,6 +10,7 @@ import torch
 
 from .._core import Backend, Call, Device, Plan, Support, Tensors
 from .._known_faults import CUDNN, known_faults
+from .._safeguards import safeguarded, trimmed
 from . import library, limits, problem, through_torch
 from .cache import EXACT_PLANS_PER_FAMILY, PlanCache
 from .plans import DensePlan, PackedPlan
@@ -45,6 +46,7 @@ class CudnnBackend(Backend):
         return library.load().problem
 
     def declines(self, call: Call, tensors: Tensors) -> list[str]:
+        call, tensors = trimmed(call, tensors)
         version = library.load().version
         reasons = known_faults(CUDNN, version, call) + limits.reasons(call, tensors, version)
         if reasons or 0 in (call.batch, tensors.q.numel(), tensors.k.numel()):
@@ -64,13 +66,16 @@ class CudnnBackend(Backend):
         return [f"cuDNN has no kernel for it ({refusal})"] if refusal else []
 
     def avoids(self, call: Call, tensors: Tensors) -> list[str]:
-        if not _choose(call, tensors, self.plans.affords).padded:
+        if not _choose(*trimmed(call, tensors), self.plans.affords).padded:
             return []
         if call.dropout_p:
             return ["would have to pad a dropout call's lengths to powers of two"]
         return [f"has spent its {EXACT_PLANS_PER_FAMILY} plans for such calls on other sizes"]
 
     def prepare(self, call: Call, tensors: Tensors) -> Plan:
+        return safeguarded(call, tensors, self._prepare)
+
+    def _prepare(self, call: Call, tensors: Tensors) -> Plan:
         wanted = _choose(call, tensors, self.plans.grant)
         if library.load().through_torch:  # It can't pad, so a forced call gets a plan beyond the budget.
             return through_torch.TorchPlan(call, tensors)

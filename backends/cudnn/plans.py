@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 from .. import _additive
 from .._core import Call, Gradients, Plan, Tensors, with_strides
 from .._packing import safe_boundaries
+from .._spans import padding_of
 from . import graph as g
 from .cache import Passes
 from .problem import Problem, Sizes
@@ -82,13 +83,12 @@ class DensePlan(_CudnnPlan):
 
     def _bind(self, t: Tensors) -> Bound:
         if self._plain:
-            return {g.Q: t.q, g.K: t.k, g.V: t.v}
+            return {g.Q: t.q, g.K: self._placed(t.k, 1) if self._call.training else t.k, g.V: t.v}
         call, k, v, bound = self._call, t.k, t.v, {}
-        if t.kv_lens is not None:
+        if t.kv_lens is not None and (padding := padding_of(call, t)) is not None:
             bound[g.KV_LENS] = t.kv_lens.clamp(0, call.kv_len).int().contiguous()
-            # cuDNN reads whole tiles, and a NaN past a row's length would reach its results.
-            valid = (torch.arange(call.kv_len, device=self._device) < t.kv_lens[:, None])[:, None, :, None]
-            k, v = self._cleared(k, 1, valid), self._cleared(v, 2, valid)
+            # cuDNN reads whole tiles, so a NaN in a key that no query sees would reach its results.
+            k, v = self._cleared(k, 1, padding.mT), self._cleared(v, 2, padding.mT)
         elif self._problem.lengths:
             bound[g.KV_LENS] = self._lengths(call.kv_len)
         if self._problem.lengths:
@@ -97,12 +97,12 @@ class DensePlan(_CudnnPlan):
         self._bind_options(t, bound)
         return bound
 
-    def _cleared(self, tensor: Tensor, index: int, valid: Tensor) -> Tensor:
+    def _cleared(self, tensor: Tensor, index: int, unseen: Tensor) -> Tensor:
         shape, strides = self._shapes[index], self._problem.strides[index]
         buffer = (
             self._new(shape, strides) if self._problem.padded else tensor.new_empty_strided(shape, strides)
         )
-        torch.where(valid, tensor, tensor.new_zeros(()), out=buffer[:, :, : tensor.shape[2]])
+        torch.where(unseen, tensor.new_zeros(()), tensor, out=buffer[:, :, : tensor.shape[2]])
         return buffer
 
     def _lengths(self, length: int) -> Tensor:

@@ -105,6 +105,8 @@ def exact(call: Call, t: Tensors) -> Problem:
     given = [_adapted_strides(tensor) for tensor in t[:3]]
     if t.kv_lens is not None:
         given[1:] = dense[1:]  # The plan passes copies.
+    elif f.training:
+        given[1] = dense[1]  # The backward pass gets a centered copy of K.
     out = dense_strides(t.q, (*call.out_shape[:3], f.value_dim))
     lengths = t.kv_lens is not None or _needs_lengths(call, f)
     bias_shape = _bias_shape(call, t, call.q_len, call.kv_len)

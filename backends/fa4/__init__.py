@@ -5,6 +5,8 @@ from collections.abc import Hashable
 import torch
 
 from .._core import Backend, Call, Device, Plan, Support, Tensors
+from .._packing import FLASH_TILE, too_much_padding
+from .._safeguards import safeguarded, trimmed
 from .._torch_kernels import against_sizes
 from . import library
 from .plan import Fa4Plan, band
@@ -65,7 +67,10 @@ class Fa4Backend(Backend):
         return library.load().problem
 
     def declines(self, call: Call, tensors: Tensors) -> list[str]:
+        call, tensors = trimmed(call, tensors)
         reasons = against_sizes(call, tensors) + _against_head_dims(call)
+        if call.training:
+            reasons += too_much_padding(call, tensors, FLASH_TILE)
         if band(call) is None:
             reasons.append("aligns queries with the last key, and this band can't be put that way")
         if {"kv_lens", "packed"} <= call.features:
@@ -77,7 +82,15 @@ class Fa4Backend(Backend):
             reasons.append(_UNCOMPILED)
         return reasons
 
+    def avoids(self, call: Call, tensors: Tensors) -> list[str]:
+        if call.training and call.softcap:
+            return ["would give an inaccurate dQ under softcap if the keys have a large mean"]
+        return []
+
     def prepare(self, call: Call, tensors: Tensors) -> Plan:
+        return safeguarded(call, tensors, self._prepare)
+
+    def _prepare(self, call: Call, tensors: Tensors) -> Plan:
         plan, variant = Fa4Plan(call), _variant(call)
         if variant not in self._compiled:
             # It compiles at a first launch, and a failure must come while another backend can step in.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core import Call, Gradients, Plan, Tensors
 from .._packing import locate, safe_boundaries
+from .._spans import padding_of
 from . import library
 
 
@@ -109,11 +110,9 @@ class Fa4Plan(Plan):
                 locate(q_bounds, k_bounds, t.q.shape[2]).idle[:, None],
                 locate(k_bounds, q_bounds, t.k.shape[2]).idle[:, None],
             )
-        if t.kv_lens is None:
+        if t.kv_lens is None or (padding := padding_of(call, t)) is None:
             return _Rows({})
-        lengths = t.kv_lens.long().clamp(0, call.kv_len)
-        idle = torch.arange(call.kv_len, device=lengths.device) >= lengths[:, None]
-        return _Rows({"seqused_k": lengths.int()}, None, idle[:, None, :, None])
+        return _Rows({"seqused_k": t.kv_lens.long().clamp(0, call.kv_len).int()}, None, padding.mT)
 
     def _inputs(self, t: Tensors, rows: _Rows) -> list[Tensor]:
         idle = rows.idle_keys

@@ -5,6 +5,7 @@ them nor get changed. Dropout is left to other backends: these kernels draw a se
 """
 
 from .._core import Backend, Call, Device, Plan, Support, Tensors
+from .._safeguards import safeguarded, trimmed
 from . import cpu, cuda, other
 
 
@@ -18,16 +19,20 @@ class SdpaBackend(Backend):
 
     def declines(self, call: Call, tensors: Tensors) -> list[str]:
         if call.device.type == "cuda":
-            return cuda.declines(call, tensors)
+            return cuda.declines(*trimmed(call, tensors))
         return cpu.declines(call) if call.device.type == "cpu" else other.declines(call, tensors)
 
     def avoids(self, call: Call, tensors: Tensors) -> list[str]:
         return cuda.avoids(call) if call.device.type == "cuda" else []
 
     def prepare(self, call: Call, tensors: Tensors) -> Plan:
-        if call.device.type == "cuda":
-            return cuda.prepare(call)
-        return cpu.prepare(call) if call.device.type == "cpu" else other.prepare(call)
+        return safeguarded(call, tensors, _prepare)
+
+
+def _prepare(call: Call, tensors: Tensors) -> Plan:
+    if call.device.type == "cuda":
+        return cuda.prepare(call)
+    return cpu.prepare(call) if call.device.type == "cpu" else other.prepare(call)
 
 
 BACKEND = SdpaBackend()

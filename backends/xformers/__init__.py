@@ -9,12 +9,14 @@ import torch
 
 from .. import _torch_kernels as kernels
 from .._core import Backend, Call, Device, Plan, Support, Tensors
+from .._packing import FLASH_TILE, too_much_padding
+from .._safeguards import safeguarded, trimmed
 from . import library
 from .dense import DensePlan
 from .packed import PackedPlan
 
-# CUTLASS keeps `max_seqlen_q` rows for each packed sequence. This bounds them by a multiple of the tokens.
-_MOST_PADDING = 8
+# For each packed sequence, CUTLASS keeps `max_seqlen_q` rows of the LSE and of dQ, in tiles of this many.
+_CUTLASS_TILE = 64
 
 
 @functools.cache
@@ -50,15 +52,16 @@ class XformersBackend(Backend):
         return library.load().problem
 
     def declines(self, call: Call, tensors: Tensors) -> list[str]:
+        call, tensors = trimmed(call, tensors)
         reasons = kernels.against_both(call, tensors)
         if _uses_flash(call):
-            return reasons
+            return reasons + (too_much_padding(call, tensors, FLASH_TILE) if call.training else [])
         newest = library.load().cutlass.FwOp.CUDA_MAXIMUM_COMPUTE_CAPABILITY
         if newest and divmod(call.device.real_arch, 10) > newest:
             reasons.append(f"needs its CUTLASS operator for this, which ends at sm_{newest[0]}{newest[1]}")
         if "packed" in call.features:
-            if call.needs_lse and call.batch * call.q_len > _MOST_PADDING * tensors.q.shape[2] + 2**16:
-                reasons.append("would pad every sequence's statistics to max_seqlen_q; pass a tight one")
+            if call.needs_lse:
+                reasons += too_much_padding(call, tensors, call.q_len + -call.q_len % _CUTLASS_TILE)
             if "window" in call.features:
                 reasons.append("has a window over packed sequences only in causal FlashAttention")
             elif call.right == 0 and call.q_offset not in (None, 0):
@@ -66,8 +69,12 @@ class XformersBackend(Backend):
         return reasons + kernels.against_efficient(call, tensors)
 
     def prepare(self, call: Call, tensors: Tensors) -> Plan:
-        plan = PackedPlan if "packed" in call.features else DensePlan
-        return plan(call, tensors, _uses_flash(call))
+        return safeguarded(call, tensors, _prepare)
+
+
+def _prepare(call: Call, tensors: Tensors) -> Plan:
+    plan = PackedPlan if "packed" in call.features else DensePlan
+    return plan(call, tensors, _uses_flash(call))
 
 
 BACKEND = XformersBackend()

@@ -1,16 +1,18 @@
 """How calls are put to FlashAttention-4, checked on the CPU with a stand-in that has its conventions."""
 
-import dataclasses
 from itertools import pairwise
 
 import pytest
 import torch
 
 import attn_dispatch
+from attn_dispatch._contract.device import absent_gpu
+from attn_dispatch._execution import route
 from attn_dispatch._selection import registry
 from attn_dispatch.backends import fa4
 from attn_dispatch.backends.fa4 import library
 
+from ..contract import test_key_mean, test_max_seqlen, test_unseen_keys
 from ..core.conftest import fresh  # noqa: F401
 from ..support.cases import BF16, F16, OptionSet, packed, qkv
 from ..support.targets import Target
@@ -26,20 +28,26 @@ def sequences(q, k, cu_seqlens_q=None, cu_seqlens_k=None, seqused_k=None, **_):
             yield row, (row, slice(None if seqused_k is None else seqused_k[row])), row
 
 
-def attend(q, k, v, sink, *, softmax_scale, softcap, window_size_left, window_size_right, **_):
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k) * softmax_scale
+def scores_of(q, k, *, softmax_scale, softcap, window_size_left, window_size_right, **_):
+    scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(q.shape[1] // k.shape[1], 1)) * softmax_scale
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
     ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
     for side, distance in ((window_size_left, -ahead), (window_size_right, ahead)):
         if side is not None:
             assert 0 <= side < 2**31
             scores = scores.masked_fill(distance > side, -torch.inf)
+    return scores
+
+
+def weighted(weights, v):
+    return torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(len(weights) // v.shape[1], 1))
+
+
+def attend(q, k, v, sink, **options):
     alone = torch.full((q.shape[1],), -1e30) if sink is None else sink
-    scores = torch.cat([scores, alone[:, None, None].expand(-1, len(q), 1)], -1)
+    scores = torch.cat([scores_of(q, k, **options), alone[:, None, None].expand(-1, len(q), 1)], -1)
     lse = scores.logsumexp(-1)
-    out = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], v)
-    return out, lse.masked_fill(lse < -1e29, -torch.inf)
+    return weighted(scores.softmax(-1)[..., :-1], v), lse.masked_fill(lse < -1e29, -torch.inf)
 
 
 def forward(q, k, v, *, out, lse, learnable_sink, **options):
@@ -53,17 +61,21 @@ def forward(q, k, v, *, out, lse, learnable_sink, **options):
 
 
 def backward(q, k, v, out, d_out, lse, *, dlse, learnable_sink, **options):
+    """Like the kernel, this takes the probabilities from the given LSE, and delta from the rounded output."""
+    assert k.dtype == q.dtype
     grads = [torch.full_like(x, torch.nan) for x in (q, k, v)]
-    sink = None if learnable_sink is None else learnable_sink.clone().requires_grad_()
+    delta = (out.float() * d_out).sum(-1).mT - (0 if dlse is None else dlse)
     for queries, keys, rows in sequences(q, k, **options):
         inputs = [x.float().requires_grad_() for x in (q[queries], k[keys], v[keys])]
         with torch.enable_grad():
-            part, part_lse = attend(*inputs, sink, **options)
-        d_lse = torch.zeros_like(part_lse) if dlse is None else dlse[rows]
-        torch.autograd.backward([part, part_lse], [d_out[queries].float(), d_lse])
+            weights = (scores_of(*inputs[:2], **options) - lse[rows].nan_to_num(neginf=0)[..., None]).exp()
+            results = [weighted(weights, inputs[2]), weights.sum(-1)]
+        torch.autograd.backward(results, [d_out[queries].float(), -delta[rows]])
         for grad, at, x in zip(grads, (queries, keys, keys), inputs, strict=True):
             grad[at] = x.grad.to(grad.dtype)
-    return grads if sink is None else [*grads, sink.grad]
+    if learnable_sink is None:
+        return grads
+    return [*grads, -((learnable_sink[:, None] - lse).exp() * delta).sum((0, 2))]
 
 
 @pytest.fixture
@@ -74,8 +86,7 @@ def installed(fresh, monkeypatch):  # noqa: F811
 
 @pytest.fixture
 def target(installed, monkeypatch):
-    monkeypatch.setattr(fa4, "_SUPPORT", dataclasses.replace(fa4._SUPPORT, devices=("cpu",)))
-    monkeypatch.setattr(fa4, "_ARCHITECTURES", [0])
+    monkeypatch.setattr(route, "describe_device", lambda *_: absent_gpu(90))
     monkeypatch.setattr(fa4.BACKEND, "_compiled", set())
     return Target("fa4-cpu", "fa4", "cpu")
 
@@ -94,6 +105,28 @@ def target(installed, monkeypatch):
 )
 def test_matches_float64(target, mix):
     assert len(target.compare_options(mix, examples=6)) < 6
+
+
+@pytest.mark.parametrize(
+    "case",
+    ["window", "top left", "window and kv_lens", "one query", "packed window", "packed without queries"],
+)
+def test_nan_in_unseen_keys(target, case):
+    test_unseen_keys.compare_with_nan(target, test_unseen_keys.CASES[case]())
+
+
+@pytest.mark.parametrize("case", ["causal", "float16", "padded", "packed", "sinks", "lse", "sinks and lse"])
+def test_large_key_mean(target, case):
+    test_key_mean.test_gradients_are_within_twice_eagers_error(target, case)
+
+
+def test_a_sequence_that_does_not_share_the_mean(target):
+    test_key_mean.test_a_sequence_that_does_not_share_the_mean(target)
+
+
+@pytest.mark.parametrize("hints", test_max_seqlen.HINTS, ids=str)
+def test_max_seqlen_too_small(target, hints):
+    test_max_seqlen.test_too_small_gives_the_right_rows_or_nan(target, hints)
 
 
 def test_nan_past_the_lengths_is_never_read(target):
@@ -158,6 +191,13 @@ def test_it_is_first_for_long_calls_on_data_centre_blackwell(settings, length, b
     q = torch.empty(2, 4, length, 128, dtype=BF16, device="meta")
     with attn_dispatch.configure(**settings):
         assert attn_dispatch.explain(q, q, q, softcap=30.0).backend == backend
+
+
+@pytest.mark.usefixtures("installed")
+def test_softcap_training_is_left_to_kernels_with_an_exact_delta():
+    q = torch.empty(2, 4, 4096, 128, dtype=BF16, device="meta", requires_grad=True)
+    with attn_dispatch.configure(arch="sm_100"):
+        assert [attn_dispatch.explain(q, q, q, softcap=cap).backend for cap in (30.0, 0)] == ["flash", "fa4"]
 
 
 @pytest.mark.usefixtures("fresh")

@@ -1,11 +1,15 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import attn_dispatch
+from attn_dispatch.backends import fa4, xformers
 from attn_dispatch.backends._packing import safe_boundaries
 
-from ..support.cases import boundaries
+from ..support.cases import BF16, F32, boundaries
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
@@ -20,3 +24,19 @@ def test_any_boundaries_become_safe(values):
     bounds = safe_boundaries(torch.tensor(values), 50, 20)
     assert 0 <= bounds.min() <= bounds.max() <= 50
     assert 0 <= bounds.diff().min() <= bounds.diff().max() <= 20
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("xformers", BF16), ("xformers", F32), ("fa4", BF16)], ids=str
+)
+@pytest.mark.parametrize(("sequences", "declined"), [(60_000, True), (20, False)])
+def test_libraries_decline_to_pad_many_short_sequences(monkeypatch, backend, dtype, sequences, declined):
+    operator = SimpleNamespace(FwOp=SimpleNamespace(CUDA_MAXIMUM_COMPUTE_CAPABILITY=None))
+    monkeypatch.setattr(xformers.library, "load", lambda: xformers.library.Library(cutlass=operator))
+    monkeypatch.setattr(fa4.library, "load", fa4.library.Library)
+    q = torch.empty(8 + sequences, 2, 64, dtype=dtype, device="meta", requires_grad=True)
+    bounds = torch.empty(sequences + 2, dtype=torch.int32, device="meta")
+    packing = {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "max_seqlen_q": 8, "max_seqlen_k": 8}
+    with attn_dispatch.configure(arch="sm_90"):
+        reasons = attn_dispatch.explain(q, q, q, **packing, backend=backend).candidates[0].reasons
+    assert ["rows of workspace" in reason for reason in reasons] == [True] * declined

@@ -13,12 +13,15 @@ from ..integrations.checks import relative_error
 from ..support.cases import qkv
 
 
-@pytest.mark.parametrize(("chunk", "dim"), [(32, 64), (32, 20), (128, 64), (144, 64)])
-def test_one_rank_with_two_chunks(target, monkeypatch, chunk, dim):
+@pytest.mark.parametrize(
+    ("chunk", "dim", "mean"), [(32, 64, 0), (32, 20, 0), (128, 64, 0), (144, 64, 0), (40, 64, 30)]
+)
+def test_one_rank_with_two_chunks(target, monkeypatch, chunk, dim, mean):
     """The later chunk's queries meet two blocks. Alone, a rank passes its gradients to itself."""
     monkeypatch.setattr(_ring, "pass_on", lambda tensors, shards, tag: lambda: list(tensors))
     target.require(qkv(1, 2, chunk, dim=dim) | {"causal": True})
     arguments = target.local(qkv(1, 2, 2 * chunk, dim=dim))
+    arguments["k"].detach()[..., :8] += mean
 
     def ring(q, k, v):
         tensors, options = gather(q, k, v, {"causal": True, "backend": target.backend})

@@ -61,6 +61,7 @@ def both_ways(
     value_dim=8,
     to=(),
     bounds=None,
+    key_mean=0,
     **options,
 ):
     """Return this rank's output and gradients, and its slices of one process's in float64."""
@@ -73,6 +74,8 @@ def both_ways(
         (heads, q_len, value_dim),
     ]
     *whole, d_out = (torch.randn(2, *shape).bfloat16().double().transpose(2, axis) for shape in shapes)
+    if key_mean:
+        whole[1] = (whole[1] + key_mean * torch.tensor([1, -1] * (dim // 2))).bfloat16().double()
     if bounds:
         *whole, d_out = (x[0].transpose(0, 1) for x in (*whole, d_out))
         axis, options["cu_seqlens_q"], options["cu_seqlens_k"] = 0, *map(torch.tensor, bounds)
@@ -108,6 +111,8 @@ def check_results():
             "ring", "zigzag", kv_heads=4, causal=True, backend=backend, to=[torch.bfloat16]
         )
         assert max(map(relative_error, actual, expected)) < 2**-7
+    actual, expected = both_ways("ring", "zigzag", kv_heads=4, causal=True, to=[torch.bfloat16], key_mean=30)
+    assert max(map(relative_error, actual, expected)) < 2**-7
     # Groups whose ranks are not the world's; with two processes, groups of one.
     groups = [dist.new_group(list(range(first, dist.get_world_size(), 2))) for first in (0, 1)]
     for strategy, sharding in STRATEGIES:
