@@ -122,9 +122,7 @@ def test_after_ctrl_c_a_program_that_is_our_child_cleans_up():
 def test_it_says_what_the_program_looked_for(capfd):
     Path("program.py").write_text(PROBING)
     assert main(["run", "program.py"]) == 0
-    advice = (
-        "looked in vain for flash_attn_3, sageattention; --provide flash_attn,flash_attn_3,sageattention "
-    )
+    advice = "looked in vain for flash_attn_3, sageattention; try --provide flash_attn,flash_attn_3,sage"
     assert advice in capfd.readouterr().err
     assert main(["run", "--provide", "flash_attn,flash_attn_3,sageattention", "program.py"]) == 2
     assert "in vain" not in capfd.readouterr().err

@@ -278,6 +278,18 @@ def test_an_import_is_served_only_if_the_program_would_fail(source, tmp_path):
 
 
 @pytest.mark.usefixtures("installed")
+@pytest.mark.parametrize("condition", ["True", "util.find_spec('flash_attn')", "__import__('flash_attn')"])
+def test_a_plugin_that_found_flash_attn_still_loads(condition, tmp_path):
+    patch_imports()
+    plugin = f"if {condition}: from flash_attn.ops.activations import swiglu"
+    (tmp_path / "program.py").write_text("from importlib import util\n" + try_call(plugin, "except: pass"))
+    runpy.run_path(str(tmp_path / "program.py"))
+    assert ("flash_attn.ops.activations" in sys.modules) == (condition != "True")
+    with pytest.raises(ModuleNotFoundError):
+        import_module("flash_attn.ops.rms_norm")
+
+
+@pytest.mark.usefixtures("installed")
 def test_guards_in_code_that_has_no_source():
     patch_imports()
     exec(try_import("except ImportError: pass\nimport xformers"), {})

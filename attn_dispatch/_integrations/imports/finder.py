@@ -8,6 +8,7 @@ so that a process which never attends never imports torch.
 """
 
 import contextlib
+import itertools
 import opcode
 import re
 import sys
@@ -136,6 +137,7 @@ class _Finder:
         # Distributions whose installed copies give way, and whether the program could have imported each.
         self.hidden: dict[str, bool] = {}
         self.missed: set[str] = set()  # Distributions that the program looked for in vain.
+        self.sightings: set[object] = set()  # The instructions that have found flash_attn.
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         root = name.partition(".")[0]
@@ -161,7 +163,8 @@ class _Finder:
             if importing:
                 raise ModuleNotFoundError(_lacks(name), name=name)
             return None
-        if _looks_installed(name) or (importing and not is_guarded()):
+        if _looks_installed(name) or (importing and not self._is_guarded(package)):
+            self._sight(package)
             return ModuleSpec(name, _Loader(), is_package=True)  # type: ignore[arg-type]
         if name not in EMPTY:
             self._miss(package)
@@ -175,9 +178,20 @@ class _Finder:
         for package in PACKAGES:
             if wanted in (None, package.distribution) and _stands_in(package):
                 if _looks_installed(package.roots[0]):
+                    self._sight(package)
                     yield _Distribution(package)
                 elif wanted:
                     self._miss(package)
+
+    def _sight(self, package: Package) -> None:
+        if package.distribution == "flash_attn":
+            self.sightings.add(_instruction())
+
+    def _is_guarded(self, package: Package) -> bool:
+        # Having found our flash_attn, a program may import the rest of it in code that works without us. A
+        # guard further out, such as a loader of plugins has, would then give up all of that code.
+        led_here = package.distribution == "flash_attn" and self.sightings - {_instruction()}
+        return is_guarded(itertools.islice(callers(), 1 if led_here else None))
 
     def _miss(self, package: Package) -> None:
         if not _asked_by(("attn_dispatch.backends",)):
@@ -185,6 +199,10 @@ class _Finder:
 
 
 _finder = _Finder()
+
+
+def _instruction() -> object:
+    return next(((frame.f_code, frame.f_lasti) for frame in callers()), None)
 
 
 def _looks_installed(name: str) -> bool:

@@ -11,32 +11,34 @@ import inspect
 import linecache
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-# These run a program's threads, cells or tests. They catch every exception, but only to report it.
-_RUNNERS = sys.stdlib_module_names | {"IPython", "_pytest", "pluggy"}
+# These run a program's threads, cells, jobs or tests. They catch every exception, but only to report it.
+_RUNNERS = sys.stdlib_module_names | {"IPython", "_pytest", "pluggy", "hydra"}
 # Before they load a model's own code, these try each import that it does not guard, and raise afterwards.
 _CHECKERS = ("transformers.dynamic_module_utils", "diffusers.utils.dynamic_modules_utils")
 
 
 def callers() -> Iterator[FrameType]:
-    """Yield this thread's frames, from the innermost."""
+    """Yield this thread's frames from the innermost, less the import system's and our finder's."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        yield frame
+        of_python = frame.f_code.co_filename.startswith("<frozen ")
+        if not of_python and not module_of(frame).startswith(("importlib", f"{__package__}.")):
+            yield frame
 
 
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def is_guarded() -> bool:
-    """Follow a ModuleNotFoundError up the stack. A handler that ends by raising or exiting is no guard."""
+def is_guarded(frames: Iterable[FrameType]) -> bool:
+    """Follow a ModuleNotFoundError outwards. A handler that ends by raising or exiting is no guard."""
     error: type = ModuleNotFoundError
-    for frame in callers():
-        if frame.f_code.co_filename.startswith("<frozen ") or module_of(frame) in _CHECKERS:
+    for frame in frames:
+        if module_of(frame) in _CHECKERS:
             continue
         blocks = _blocks("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
         if blocks is None and _may_be_handled(frame):

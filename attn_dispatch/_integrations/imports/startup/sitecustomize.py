@@ -85,8 +85,9 @@ def _report(hook: _AfterImport, finder: ModuleType, first_pid: int | None, as_js
         counts = ", ".join(f"{name} {count}" for name, count in calls.items()) or none
         text = f"attn-dispatch: calls per backend{where}: {counts}"
         if missed:
-            names, flag = ", ".join(missed), f"--provide {','.join(to_provide)}"
-            text = f"attn-dispatch: the program looked in vain for {names}; {flag} serves that\n{text}"
+            names = ", ".join("parts of flash_attn" if name == "flash_attn" else name for name in missed)
+            flag = f"--provide {','.join(to_provide)}"
+            text = f"attn-dispatch: the program looked in vain for {names}; try {flag}\n{text}"
     sys.stderr.write(f"{text}\n")  # In one piece, since workers end together.
 
 
