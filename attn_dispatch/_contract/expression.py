@@ -59,6 +59,7 @@ OPERATIONS = {
 # The share of the gradient that the first operand gets where both are equal. The second gets the rest.
 # torch's releases differ in this, so every backend takes it from here. abs() has a slope of zero at zero.
 TIES = {"minimum": 0.5, "maximum": 0.5, "clamp_min": 1.0, "clamp_max": 1.0}
+_SUMS = ("add", "sub", "neg", "abs", "detach", "lt", "le", "gt", "ge", "eq", "ne")
 # Pointwise, though torch does not tag them so in every release.
 _UNTAGGED = ("log_sigmoid", "softplus", "leaky_relu", "elu", "hardtanh", "square", "__lshift__", "__rshift__")
 
@@ -78,6 +79,8 @@ class Node(NamedTuple):
     # For "aten": the names of its last operands, and its keywords that are words.
     keywords: tuple[str, ...] = ()
     words: tuple[tuple[str, str], ...] = ()
+    # Its float operands and result are float64 in any call. Other nodes round such operands first.
+    in_float64: bool = False
 
 
 class Expression(NamedTuple):
@@ -111,7 +114,8 @@ def parse(name: str, text: str, captured: Captured, result: Type | None) -> Expr
         builder.fail(f"expected a traced function, got {quoted(text)}")
     if result == "bool" and (found := builder.nodes[place].type) != "bool":
         builder.fail(f"expected it to return a bool, got {'an' if found == 'int' else 'a'} {found}")
-    return _pruned(builder.nodes, builder.converted(place, result) if result else place)
+    nodes = _pruned(builder.nodes, builder.converted(place, result) if result else place)
+    return Expression(tuple(_with_float64_sums(nodes, captured)))
 
 
 def call_operator(node: Node, operands: Sequence[Any]) -> Any:
@@ -247,8 +251,28 @@ def sources(nodes: Sequence[Node], results: Iterable[int]) -> set[int]:
     return used
 
 
-def _pruned(nodes: list[Node], result: int) -> Expression:
+def _pruned(nodes: list[Node], result: int) -> list[Node]:
     new = {old: place for place, old in enumerate(sorted(sources(nodes, [result])))}
-    return Expression(
-        tuple(nodes[old]._replace(operands=tuple(new[x] for x in nodes[old].operands)) for old in new)
-    )
+    return [nodes[old]._replace(operands=tuple(new[x] for x in nodes[old].operands)) for old in new]
+
+
+def _with_float64_sums(nodes: list[Node], captured: Captured) -> list[Node]:
+    """Mark the sums and comparisons in which a float64 tensor's element meets another, or a constant.
+
+    Large terms may cancel there, as two timestamps do, and float32 would leave nothing of the difference.
+    """
+    is_constant = [
+        node.type == "float" and node.op in ("number", "load") and not node.operands for node in nodes
+    ]
+    terms: list[int] = []
+    for node in nodes:
+        if node.op == "load":
+            terms.append(int(captured[node.value][0] == torch.float64 and bool(node.operands)))
+        else:
+            count = sum(terms[x] for x in node.operands if nodes[x].type == "float") * (node.op in _SUMS)
+            terms.append(count and count + sum(is_constant[x] for x in node.operands))
+    marked = {place for place, count in enumerate(terms) if count > 1}
+    for place in reversed(range(len(nodes))):
+        if place in marked and nodes[place].op != "load":
+            marked.update(x for x in nodes[place].operands if terms[x] or is_constant[x])
+    return [node._replace(in_float64=True) if place in marked else node for place, node in enumerate(nodes)]

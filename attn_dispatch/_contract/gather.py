@@ -66,7 +66,7 @@ def gather(
     if options["score_mod"] is not None or options["mask_mod"] is not None:
         if not isinstance(q, Tensor):
             reject("q", type(q).__name__, "a tensor")
-        tensors.update(trace(options, q, traced))
+        tensors.update(trace(options, tensors, traced))
     if "kv_lens" in tensors and BOTTOM_RIGHT_WISH not in given and _may_be_padded(tensors, options):
         options["padded_if_square"] = True
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .errors import quoted
-from .expression import OPERATIONS
+from .expression import ARGUMENT_TYPES, OPERATIONS
 from .tape import FIRST_STEP, SYMBOLIC, Tape, is_whole
 from .values import Row, Value, content_of, elementwise, load, scalar, unrolled
 
@@ -46,6 +46,7 @@ _ALIASES = {
 _ARITIES = {name: operation.arity for name, operation in OPERATIONS.items()}
 _STEPS = {name: name + " {}" * arity for name, arity in _ARITIES.items()}
 _SECOND_OPERANDS = ("other", "exponent", "min", "max")
+_DIVISIONS = ("floor_divide", "remainder")
 _SLICES = {slice, type(Ellipsis)}
 _PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _CASTS = {
@@ -80,7 +81,10 @@ def _record(tape: Tape, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     if len(kwargs) == 1 and next(iter(kwargs)) in _SECOND_OPERANDS and _ARITIES.get(name) == len(args) + 1:
         args, kwargs = (*args, *kwargs.values()), {}
     if not kwargs and _ARITIES.get(name) == len(args):
-        return elementwise(tape, _STEPS[name], *args)
+        result = elementwise(tape, _STEPS[name], *args)
+        if name in _DIVISIONS and type(args[1]) is int and args[1] == 0 and result.dtype == torch.int64:
+            tape.fail("divides an int by zero")
+        return result
     if name not in _RULES:
         return _other(tape, name, args, kwargs)
     try:
@@ -209,9 +213,9 @@ def _clamp(tape: Tape, x: Any, min: Any = None, max: Any = None) -> Value:
     return x if max is None else _op(tape, "clamp_max", x, max)
 
 
-def _div(tape: Tape, x: Any, other: Any, *, rounding_mode: str | None = None) -> Value:
+def _div(tape: Tape, x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode in (None, "floor"):
-        return _op(tape, "floor_divide" if rounding_mode else "div", x, other)
+        return _record(tape, "floor_divide" if rounding_mode else "div", (x, other), {})
     return _other(tape, "div", (x, other), {"rounding_mode": rounding_mode})
 
 
@@ -231,7 +235,7 @@ def _getitem(tape: Tape, x: Any, index: Any) -> Value:
     given = list(index) if isinstance(index, tuple) else [index]
     if isinstance(x, Tensor) and x.dim() == len(given) and _SLICES.isdisjoint(map(type, given)):
         slot = tape.slot(x)  # The usual case, which every call pays for, is kept short.
-        return Value(tape, load(tape, Row(slot, tuple([_index(tape, each) for each in given]))))
+        return Value(tape, load(tape, Row(slot, tuple(map(_index, [tape] * len(given), given, x.shape)))))
     content = content_of(tape, x)
     rank = content.indices.count(None) if isinstance(content, Row) else int(isinstance(content, list))
     dots = [place for place, each in enumerate(given) if each is Ellipsis]
@@ -241,7 +245,8 @@ def _getitem(tape: Tape, x: Any, index: Any) -> Value:
         tape.fail(f"expected at most {rank} indices into a tensor of that rank, got {len(given)}")
     parts = [each for each in given if isinstance(each, slice) and each != slice(None)]
     if isinstance(content, Row):
-        places = iter([None if isinstance(each, slice) else _index(tape, each) for each in given])
+        pairs = zip(given, x.shape, strict=False)
+        places = iter([None if isinstance(each, slice) else _index(tape, each, size) for each, size in pairs])
         indices = tuple([next(places, None) if old is None else old for old in content.indices])
         content = Row(content.slot, indices, content.is_detached)
         result = Value(tape, content if None in indices else load(tape, content))
@@ -257,20 +262,24 @@ def _getitem(tape: Tape, x: Any, index: Any) -> Value:
     return result if any(isinstance(each, Value) for each in given) else _view(x, result)
 
 
-def _index(tape: Tape, index: Any) -> int:
-    if isinstance(index, Value) and type(index.content) is int and index.tape is tape:
-        return index.content
-    place = unrolled(tape, index)
-    return tape.fail("expected scalars as indices, got a vector") if isinstance(place, list) else place
+def _index(tape: Tape, index: Any, size: Any) -> int:
+    """Return an index's place. Loads clamp, so refuse here one that is sure to leave an axis of this size."""
+    place = index.content if isinstance(index, Value) and index.tape is tape else None
+    place = place if type(place) is int else unrolled(tape, index)
+    if isinstance(place, list):
+        tape.fail("expected scalars as indices, got a vector")
+    end = tape.ends[place] if place < FIRST_STEP else max(index + 1, -index) if type(index) is int else None
+    if type(end) is int and type(size) is int and 1 < size < end:  # An axis of size 1 broadcasts.
+        got = f"`{list(ARGUMENT_TYPES)[place]}`, which reaches {end - 1}" if place < FIRST_STEP else index
+        tape.fail(f"expected an index into an axis of size {size}, got {got}")
+    return place
 
 
 def _component(tape: Tape, places: list[int], index: Any) -> Value:
     count = len(places)
-    if is_whole(index) and not isinstance(index, bool):
-        if not -count <= index < count:
-            tape.fail(f"expected an index into a vector of {count}, got {index}")
-        return Value(tape, places[int(index)])
-    index, result = Value(tape, _index(tape, index)), Value(tape, places[0])
+    if type(index) is int and -count <= index < count:
+        return Value(tape, places[index])
+    index, result = Value(tape, _index(tape, index, count)), Value(tape, places[0])
     if index.dtype != torch.int64:
         tape.fail(f"expected ints as indices, got {index.dtype}")
     is_negative = _op(tape, "lt", index, _constant(tape, 0))

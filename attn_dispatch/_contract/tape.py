@@ -1,7 +1,8 @@
 """Records one function's operations on scalars, as the text that expression.py parses."""
 
 import functools
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from .errors import InputError
 from .expression import ARGUMENT_TYPES, parse
 
 FIRST_STEP = len(ARGUMENT_TYPES)
+# For each argument, a bound that it is known to reach: 8 for `h` in a call with 8 heads. Else not an int.
+Ends: TypeAlias = Sequence[Any]
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
@@ -28,8 +31,8 @@ def is_whole(number: Any) -> bool:
 class Tape:
     """A value's `place` is its number in the text. Both functions of a call share `captured`."""
 
-    def __init__(self, name: str, q: Tensor, captured: list[Any], compiling: bool) -> None:
-        self.name, self.q, self.captured, self.compiling = name, q, captured, compiling
+    def __init__(self, name: str, q: Tensor, captured: list[Any], compiling: bool, ends: Ends) -> None:
+        self.name, self.q, self.captured, self.compiling, self.ends = name, q, captured, compiling, ends
         self.is_differentiable = name == "score_mod" and torch.is_grad_enabled()
         self.steps: list[str] = []
         self._numbers: dict[int, Any] = {}  # By step.

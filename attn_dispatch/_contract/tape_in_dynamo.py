@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import Node, Proxy
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from .errors import InputError
 from .interception import intercept
-from .tape import FIRST_STEP, Tape
+from .tape import FIRST_STEP, Ends, Tape
 from .values import Value, scalar
 
 # Calls that a blank answers correctly by itself.
@@ -27,7 +28,7 @@ _METADATA = ("__get__", "getattr", "size", "dim", "numel", "__len__", "sym_size"
 class Recorder(TorchFunctionMode):
     """The half that Dynamo traces. Each callback reads the locals of the method that names it."""
 
-    def __init__(self, q: Tensor) -> None:
+    def __init__(self, q: Tensor, ends: Ends) -> None:
         from torch._dynamo.comptime import comptime
 
         super().__init__()
@@ -41,8 +42,11 @@ class Recorder(TorchFunctionMode):
 
         comptime(_begin)
         blanks = self._blanks(())
-        with self:
+        comptime(_push_mode)
+        try:
             result = function(*blanks)
+        finally:
+            comptime(_pop_mode)
         self._keep([result])
         seen = self._seen  # noqa: F841
         comptime(_end)
@@ -73,7 +77,7 @@ class Recorder(TorchFunctionMode):
         for x in items:
             if isinstance(x, (tuple, list)):
                 self._keep(x)
-            elif isinstance(x, (Tensor, int, float)):
+            elif isinstance(x, (Tensor, int, float, np.ndarray)):
                 self._seen.append(x)
 
     def _blanks(self, args: Any) -> list[Tensor]:
@@ -104,8 +108,8 @@ class _State:
 
     answer: tuple[str, Any]
 
-    def start(self, q: Tensor, root: Node) -> None:
-        self.q, self.root, self.last_node = q, root, root
+    def start(self, q: Tensor, ends: Ends, root: Node) -> None:
+        self.q, self.ends, self.root, self.last_node = q, ends, root, root
         self.tapes: list[Tape] = []
         self.captured: list[Any] = []
         self.values: dict[Node, Value] = {}  # By blank.
@@ -171,17 +175,31 @@ def _descriptions(operand: Any = None) -> tuple[tuple[str, tuple[int, ...]], ...
     return tuple((str(x.dtype).removeprefix("torch."), tuple(map(size_of, x.shape))) for x in _state.unplaced)
 
 
+def _modes(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().symbolic_torch_function_state
+
+
+def _push_mode(context: Any) -> None:
+    """Dynamo takes `with mode:` for a side effect, and allows none inside an activation checkpoint."""
+    mode = context.get_local("self")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    _modes(context).push_torch_function_mode(mode)
+
+
+def _pop_mode(context: Any) -> None:
+    _modes(context).pop_torch_function_mode()
+
+
 @_callback
 def _start(local: Any) -> None:
     root = local("root").as_proxy().node
     # Dynamo would inline the forward() of an autograd.Function whose inputs need no gradient.
     root.meta["example_value"].requires_grad_()
-    _state.start(local("q").as_proxy().node.meta["example_value"], root)
+    _state.start(local("q").as_proxy().node.meta["example_value"], local("ends").as_proxy(), root)
 
 
 @_callback
 def _begin(local: Any) -> Any:
-    tape = Tape(local("name").as_python_constant(), _state.q, _state.captured, True)
+    tape = Tape(local("name").as_python_constant(), _state.q, _state.captured, True, _state.ends)
     _state.tapes.append(tape)
     _state.unplaced = [Value(tape, place) for place in range(local("first").as_python_constant(), FIRST_STEP)]
     return _descriptions()

@@ -54,6 +54,7 @@ class Functions:
         def load(name: str, indices: list[Tensor]) -> Tensor:
             elements = _load(getattr(self.span.tensors, name).detach(), indices)
             if name in trained:
+                elements = elements.to(torch.promote_types(elements.dtype, scores.dtype))
                 loads.append((name, indices, elements.requires_grad_()))
             return elements
 
@@ -85,7 +86,8 @@ class Functions:
         last_uses = {operand: place for place, node in enumerate(nodes) for operand in node.operands}
         values: dict[int, Tensor] = {}
         for place, node in enumerate(nodes):
-            operands = [values[operand] for operand in node.operands]
+            dtypes["float"] = torch.float64 if node.in_float64 else real
+            operands = [values[x].to(dtypes[nodes[x].type]) for x in node.operands]
             if node.op == "argument":
                 value = scores if node.value == "score" else self._index(node.value)
             elif node.op == "number":
@@ -94,7 +96,8 @@ class Functions:
                 name = CAPTURED[node.value]
                 value = load(name, [*map(_inside, operands, getattr(self.span.tensors, name).shape)])
             elif node.op == "aten":
-                later = [nodes[x].value if nodes[x].op == "number" else values[x] for x in node.operands[1:]]
+                given = zip([nodes[x] for x in node.operands], operands, strict=True)
+                _, *later = (source.value if source.op == "number" else x for source, x in given)
                 value = call_operator(node, [operands[0], *later])
             else:
                 value = _compute(node, operands, real)

@@ -281,6 +281,27 @@ def test_memory_is_linear_in_both_passes(monkeypatch):
     assert largest.size == 32 * 200
 
 
+def test_no_chunk_makes_a_gradient_of_a_whole_table(monkeypatch):
+    class Counting(TorchDispatchMode):
+        tables = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            is_new = not any(x.alias_info for x in function._schema.returns)
+            self.tables += is_new and isinstance(result, torch.Tensor) and result.numel() >= table.numel()
+            return result
+
+    monkeypatch.setattr(dense, "_CPU_CHUNK", 2**10)
+    table = trained(1, 200, 200)
+    arguments = qkv(1, 1, 200, dim=4, dtype=F64) | {"score_mod": lambda s, b, h, p, j: s + table[h, p, j]}
+    q, k, v, score_mod = arguments.values()
+    (tensors, _), served = gather(q, k, v, {"score_mod": score_mod}), route(arguments)
+    with torch.no_grad(), Counting() as counting:
+        out, lse, saved, _ = served.run(tensors)
+        served.backward(tensors, out, lse, saved, out, None)
+    assert counting.tables == 1
+
+
 def test_gradients_have_the_captured_dtype_and_masks_give_none():
     table, merit = trained(7, dtype=BF16), trained(7)
     for q_len in (5, 0):

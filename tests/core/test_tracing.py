@@ -3,10 +3,13 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from attn_dispatch import InputError, attention
 from attn_dispatch._contract.reference import reference
@@ -183,6 +186,25 @@ def test_inference_mode_stops_gradients():
         assert_close(with_gradients(attend(score_mod, compiled, fullgraph=False)), expected)
 
 
+def test_one_graph_holds_a_checkpoint_with_numpy_numbers_and_dynamic_sizes():
+    gain = np.float32(0.3)
+
+    def layer(q, table):
+        return attention(q, q, q, score_mod=lambda s, b, h, p, j: s * gain + table[h][j] / len(table[h]))
+
+    def model(*inputs):
+        return checkpoint(layer, *inputs, use_reentrant=False)
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for length in (5, 6, 7):
+        inputs = [torch.randn(shape, requires_grad=True) for shape in ((1, 2, length, 4), (2, length))]
+        assert_close(
+            *[torch.autograd.grad(each(*inputs).square().sum(), inputs) for each in (compiled, layer)]
+        )
+    assert counter.frame_count == 2
+
+
 def test_a_graph_break_in_a_function_changes_nothing():
     def score_mod(s, b, h, p, j):
         d = ~(p == j) * X[p, h]
@@ -276,3 +298,38 @@ def test_derivatives_at_ties_are_the_documented_ones(operation, slopes):
     options = {"score_mod": lambda s, b, h, p, j: operation(x[j], y[j]), "return_lse": True}
     for _, lse in (attention(zeros, zeros, zeros, **options), reference(F64, zeros, zeros, zeros, **options)):
         assert tuple(map(float, torch.autograd.grad(lse.sum(), [x, y], materialize_grads=True))) == slopes
+
+
+def test_differences_of_float64_elements_survive_a_float32_call():
+    times = 1.7e9 + torch.arange(4, dtype=F64) / 3
+    functions = {
+        "score_mod": lambda s, b, h, p, j: (s + times[p] - times[j]) * (times[j] - 1.7e9),
+        "mask_mod": lambda b, h, p, j: times[j] >= times[p] - 0.5,
+    }
+    found, wanted = (attention(Q.to(x), K.to(x), V.to(x), **functions).double() for x in (torch.float32, F64))
+    results = [(out, torch.autograd.grad(out, [Q], WEIGHTS)) for out in (found, wanted)]
+    assert_close(*results, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "message"),
+    [
+        (lambda b, h, p, j: W[j] > 0, "axis of size 3, got `j`, which reaches 3"),
+        (lambda b, h, p, j: X[h][p] > 0, "axis of size 3, got `p`"),
+        (lambda b, h, p, j: (X[h] * 2)[p] > 0, "axis of size 3, got `p`"),
+        (lambda b, h, p, j: X[j, 3] > 0, "axis of size 3, got 3"),
+        (lambda b, h, p, j: X[j, -4] > 0, "axis of size 3, got -4"),
+        (lambda b, h, p, j: p // 0 > j % 0, "by zero"),
+    ],
+)
+def test_an_index_that_is_sure_to_be_bad_is_refused(mask_mod, message):
+    with pytest.raises(InputError, match=message):
+        attention(Q, K, V, mask_mod=mask_mod)
+
+
+def test_a_table_need_not_cover_keys_that_are_hidden():
+    expected = attention(Q[:, :, :3], K[:, :, :3], V[:, :, :3], causal=True, bias=W[None, None, None])
+    for options in ({"causal": "top_left"}, {"causal": True, "kv_lens": torch.tensor([3])}):
+        assert_close(
+            attention(Q[:, :, :3], K, V, score_mod=lambda s, b, h, p, j: s + W[j], **options), expected
+        )

@@ -56,7 +56,7 @@ def flash_variants(arch, dim, value_dim=None, *, q_len=4096, kv_len=4096, group=
         gate = meta(batch, 8 * group, kv_len, dtype=torch.float32)
         functions["score_mod"] = lambda s, b, h, p, j: (s / 50).tanh() * 50 + gate[b, h, p] - gate[b, h, j]
         functions["mask_mod"] = lambda b, h, p, j: (p // 64 - j // 64).abs() <= 6
-        extras["functions"] = trace(functions, gate, False)
+        extras["functions"] = trace(functions, {"q": gate, "k": None}, False)
     tensors = Tensors(
         meta(batch, 8 * group, q_len, dim),
         meta(batch, 8, kv_len, dim, dtype=kv_dtype),

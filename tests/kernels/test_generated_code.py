@@ -171,9 +171,20 @@ def test_detach_and_short_vectors(device):
 
     def score_mod(s, b, h, p, j):
         d = points[p] - points[j]
-        return s * s.detach() - d.norm() + torch.dot(points[p], points[j].detach()) * d[h] + d.abs().amax()
+        return (
+            s * s.detach() - d.norm() + torch.dot(points[p], points[j].detach()) * d[h - 1] + d.abs().amax()
+        )
 
     check(device, score_mod)
+
+
+def test_differences_of_float64_elements(device):
+    times = (1.7e9 + torch.arange(11, dtype=F64) / 3).requires_grad_()
+
+    def score_mod(s, b, h, p, j):
+        return (s + times[p] - times[j]) * (times[j] - (1.7e9 + 0.1)).abs().tanh()
+
+    check(device, score_mod, lambda b, h, p, j: times[j] >= times[p] - 1.1)
 
 
 def test_casts(device):
@@ -193,7 +204,7 @@ def test_every_dtype_of_captured_tensor_with_any_strides(device):
 
 def test_bad_indices_stay_inside(device):
     table = torch.randn(3, 5, requires_grad=True)
-    check(device, lambda s, b, h, p, j: s * table[INTS[p], j] + table[p - j, INTS[j].int()])
+    check(device, lambda s, b, h, p, j: s * table[INTS[p], j + 0] + table[p - j, INTS[j].int()])
 
 
 @pytest.mark.parametrize("q_offset", [2**29, -(2**40), torch.tensor([2**50, -(2**33)])], ids=str)
@@ -253,7 +264,7 @@ def chain(score, b, h, p, j):
 
 WIDE = torch.zeros([1] * 17)
 LONG = torch.zeros(1).expand(2**31)
-ODD = torch.zeros(3, dtype=torch.float8_e5m2)
+ODD = torch.zeros(11, dtype=torch.float8_e5m2)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ class Drawn:
     def whole(self, rng, depth, score, indices):
         x, i, c = self._kinds(rng, depth, score, indices)
         if depth <= 0:
-            return rng.choice([*indices, *indices[2:]])
+            return rng.choice([*indices, *indices[2:]]) + 0  # A bare argument may not leave a table.
         forms = [
             *(lambda: i() + i(), lambda: i() - i(), lambda: 3 - i(), lambda: i() * -2, lambda: abs(i() - 4)),
             *(lambda: (i() - 5) // 3, lambda: i() // -2, lambda: (i() - 5) % 3, lambda: 7 % (-1 - abs(i()))),

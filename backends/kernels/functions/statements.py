@@ -4,6 +4,7 @@ Every word comes from this file or is a generated name or a number. None is the 
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ class Writer:
             place
             for place in sorted({place for node in readers for place in node.operands})
             if varying[place] == {index}
-            and self._nodes[place].type == "float"
+            and self._type([place]) == "float"
             and any(self._nodes[source].op == "load" for source in sources(self._nodes, [place]))
         ]
 
@@ -92,14 +93,17 @@ class Writer:
     def _type(self, places: Sequence[int], unsigned: bool = False) -> str:
         """Return the narrowest type that holds all of these, which have the first one's kind."""
         if (kind := self._nodes[places[0]].type) != "int":
-            return kind
+            return "double" if kind == "float" and self._nodes[places[0]].in_float64 else kind
         if all(INT32.holds(self._ranges[place]) for place in places):
             return "u32" if unsigned else "int"
         return "u64" if unsigned else "i64"
 
     def _value(self, place: int) -> str:
         node = self._nodes[place]
-        names = [f"v{operand}" for operand in node.operands]
+        names = [
+            f"float(v{x})" if self._type([x]) == "double" and not node.in_float64 else f"v{x}"
+            for x in node.operands
+        ]
         match node.op:
             case "argument":
                 return str(node.value)
@@ -139,6 +143,8 @@ class Writer:
 
 
 def _literal(node: Node) -> str:
+    if node.in_float64 and math.isfinite(node.value):
+        return float(node.value).hex()
     if node.type == "float":  # By its bits, which also serves infinities and NaN.
         bits = torch.tensor(node.value, dtype=torch.float64, device="cpu").float().view(torch.int32).item()
         return f"__uint_as_float({int(bits) % 2**32:#x}u)"
