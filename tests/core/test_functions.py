@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from attn_dispatch import InputError, attention, attention_weights, configure, explain
+from attn_dispatch._contract.arguments import CAPTURED
 from attn_dispatch._contract.call import describe
 from attn_dispatch._contract.device import describe_device
 from attn_dispatch._contract.expression import OPERATIONS, Node, parse
@@ -126,6 +127,25 @@ def test_an_expression_is_typed_and_has_no_waste():
 def test_a_graph_with_a_bad_text_is_refused(text):
     with pytest.raises(InputError, match="score_mod: expected"):
         parse("score_mod", text, (), "float")
+
+
+def test_a_text_that_an_earlier_release_stored_means_the_same():
+    text = (
+        "aten.gelu 0 approximate='tanh'; number 0.5; clamp_max 5 6; number 1; sub 4 8; load 0 9; number "
+        "2; div 3 11; to int32 12; number 2; aten.add 10 13 alpha=14; gt 3 4; number -1.5; where 16 15 "
+        "17; add 7 18; return 19"
+    )
+    arguments, table = small(), trained(3)
+
+    def score_mod(s, b, h, p, j):
+        added = torch.add(table[j - 1], (p / 2).int(), alpha=2).where(p > j, -1.5)
+        return F.gelu(s, approximate="tanh").clamp(max=0.5) + added
+
+    tensors, options = gather(*arguments.values(), {"score_mod": score_mod})
+    tensors = tensors._replace(**dict.fromkeys(CAPTURED[1:]))
+    with torch.no_grad():
+        out, *_ = find_route(tensors, options._replace(score_mod=text), active_number()).run(tensors)
+    assert_close(out, reference(F64, **arguments, score_mod=score_mod)[0])
 
 
 def test_what_is_hidden_may_be_nan():
