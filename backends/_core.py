@@ -7,7 +7,6 @@ from attn_dispatch._contract.call import FEATURES, Call, describe
 from attn_dispatch._contract.device import OLD_GPU_CURE, Device
 from attn_dispatch._contract.errors import AttnDispatchError
 from attn_dispatch._contract.expression import TIES, Expression, Node, call_operator, sources
-from attn_dispatch._contract.gather import gather
 from attn_dispatch._contract.key_mean import key_mean
 from attn_dispatch._contract.layout import (
     Blank,
@@ -20,6 +19,7 @@ from attn_dispatch._contract.layout import (
 from attn_dispatch._contract.locks import new_lock
 from attn_dispatch._contract.saved import STATISTICS, saved_form
 from attn_dispatch._contract.tolerance import judge
+from attn_dispatch._execution.gather import gather
 from attn_dispatch._selection.backend import (
     AppendPlan,
     Backend,

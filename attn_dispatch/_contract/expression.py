@@ -1,7 +1,9 @@
 """A score_mod or mask_mod as a list of operations on scalars.
 
-It travels as text, which routes are keyed by and graphs store: `sub 3 4; abs 5; load 0 2; mul 6 7; sub 0 8;
-return 9` is `score - abs(p - j) * captured_0[h]`. Values are numbered in order, after the five arguments.
+It travels as text, which is part of a call's cache key and is stored in exported graphs, so no step may ever
+change its meaning. `sub 3 4; abs 5; load 0 2; mul 6 7; sub 0 8; return 9` is
+`score - abs(p - j) * captured_0[h]`. The five arguments are values 0 to 4, and each step makes the next.
+A value's number is called its place, and a captured tensor's number its slot.
 
 | step | value |
 |---|---|
@@ -12,7 +14,7 @@ return 9` is `score - abs(p - j) * captured_0[h]`. Values are numbered in order,
 | `add 0 5` | One of OPERATIONS |
 | `aten.gelu 5 approximate='tanh'` | Any other of torch's pointwise operators |
 
-parse() gives each value a type and spells out every conversion, so that an emitter needs no rules of its own.
+parse() gives each value a type and spells out every conversion, so that a backend needs no typing rules.
 """
 
 import functools
@@ -34,7 +36,7 @@ _CASTS = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat
 
 
 class Operation(NamedTuple):
-    """It means what torch's function of its name does. Its operands are converted to one type."""
+    """It computes what torch's function of its name does, on operands of one type from `least` to `most`."""
 
     arity: int
     least: Type = "bool"
@@ -76,7 +78,7 @@ class Node(NamedTuple):
     type: Type
     operands: tuple[int, ...] = ()  # Earlier nodes.
     value: Any = None
-    # For "aten": the names of its last operands, and its keywords that are words.
+    # For "aten": the keywords under which its last operands are passed, and its string arguments.
     keywords: tuple[str, ...] = ()
     words: tuple[tuple[str, str], ...] = ()
     # Its float operands and result are float64 in any call. Other nodes round such operands first.
@@ -99,7 +101,7 @@ def type_of(dtype: torch.dtype) -> Type:
 
 @functools.lru_cache(maxsize=4096)
 def parse(name: str, text: str, captured: Captured, result: Type | None) -> Expression:
-    """Raise InputError unless the text is well typed. A float `result` is converted to, a bool required."""
+    """Raise InputError unless the text is well typed. Any result converts to a float, but none to a bool."""
     builder = _Builder(name, captured)
     try:
         *steps, (last, returned) = (step.split() for step in text.split("; "))

@@ -20,7 +20,6 @@ from .._contract.append import (
 )
 from .._contract.call import accumulator_dtype
 from .._contract.device import describe_device
-from .._contract.gather import scale_tensor
 from .._contract.index_values import (
     Indices,
     are_checked,
@@ -36,6 +35,7 @@ from .._contract.validation import reject
 from .._selection import registry
 from .._selection.backend import AppendPlan
 from .._selection.settings import active_number, get_config
+from .gather import scale_tensor
 from .onnx import is_exporting_to_onnx
 from .quantize import in_eight_bits, quantize_kv
 from .route_cache import facts

@@ -15,13 +15,13 @@ from torch.compiler import is_compiling
 
 from .._contract.arguments import ARGUMENTS, Options, Tensors
 from .._contract.autocast import any_autocast
-from .._contract.gather import gather, new_tuple
 from .._contract.validation import validate
 from .._selection.checkpointing import note_dropout
 from .._selection.settings import active_number
 from . import operators as operators  # It defines torch.ops.attn_dispatch.
 from .autograd import run_with_autograd
 from .flops import teach_flop_counters
+from .gather import gather, new_tuple
 from .onnx import in_standard_operators, is_exporting_to_onnx
 from .route import LOW_BITS
 from .route_cache import MAX_ROUTES, as_given, facts, find_route

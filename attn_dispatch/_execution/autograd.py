@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._contract.arguments import Tensors
-from .._contract.gather import new_tuple
 from .._contract.layout import saveable
+from .gather import new_tuple
 from .route import Route, layouts
 from .route_cache import route_of
 from .token import issue_token

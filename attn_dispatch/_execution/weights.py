@@ -8,13 +8,13 @@ from typing_extensions import Unpack
 from .._contract.arguments import ARGUMENTS, Keywords
 from .._contract.call import accumulator_dtype
 from .._contract.errors import unknown_word
-from .._contract.gather import gather
 from .._contract.index_values import are_checked, check_index_values
 from .._contract.overlap import have_addresses
 from .._contract.reference import Terms, reference
 from .._contract.validation import reject, validate
 from .._selection.settings import get_config
 from .adapt import canonical
+from .gather import gather
 
 
 def attention_weights(q: Tensor, k: Tensor, **options: Unpack[Keywords]) -> Tensor:

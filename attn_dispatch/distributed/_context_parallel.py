@@ -11,11 +11,11 @@ from torch._compile import _disable_dynamo
 
 from .._api import attention
 from .._contract.errors import AttnDispatchError, ConfigError, InputError, UnsupportedError, unknown_word
-from .._contract.gather import gather
 from .._contract.index_values import check_index_values
 from .._contract.layout import from_canonical
 from .._contract.validation import reject, validate
 from .._execution.adapt import canonical
+from .._execution.gather import gather
 from ._ring import Ring
 from ._shards import Shards
 from ._ulysses import ulysses_attention

@@ -80,7 +80,8 @@ class Functions:
 
     def _evaluate(self, expression: Expression, scores: Any, load: Load, unseen: Tensor | None) -> Tensor:
         call, nodes = self.span.call, expression.nodes
-        # Vectorised and scalar code round some functions differently, by far less than float32 shows.
+        # torch's vectorised and scalar loops round some functions differently, so a result would depend on
+        # its position in the chunk. In float64 the difference is far below float32's precision.
         real = torch.float64 if "batch_invariant" in call.features else call.accumulator_dtype
         dtypes = {"bool": torch.bool, "int": torch.int64, "float": real}
         last_uses = {operand: place for place, node in enumerate(nodes) for operand in node.operands}

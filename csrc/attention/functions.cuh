@@ -17,7 +17,7 @@ using Position = i64;
 using Position = int;
 #endif
 
-// What the place of a trained tensor's element depends on, as bits.
+// Whether a load's indices depend on the query and on the key, as bits.
 enum Varies { kByQuery = 1, kByKey = 2 };
 
 // One for each load from a captured tensor that needs a gradient.
@@ -40,8 +40,9 @@ struct PulledBack {
   Term terms[greater(kTrainedLoads, 1)];
 };
 
-// The floats of score_mod that take a load, and depend on the query or the key alone. score_mod passes each
-// through here. So a tile can record them ahead of its scores, and have them recalled.
+// Caches the values in score_mod that load from memory and depend on the query or the key alone. A kernel can
+// call score_mod once before a tile's scores are ready, which records them and hides the loads' latency. With
+// `recalls` set, later calls get the recorded values, and the compiler drops their loads.
 struct Hoisted {
   static constexpr int kMost = 2;
   struct Axis {
@@ -97,7 +98,7 @@ class Functions {
   }
 
  private:
-  // For values that no comparison or rounding turns into a jump.
+  // For values that may be approximate, since they feed no comparison or rounding.
   using Smooth = Either<kFast, ops::Fast, ops::Exact>;
 
   // Sequence::offset is clamped, and a function must see the true one.
@@ -113,7 +114,7 @@ class Functions {
 
   DEVICE Position position(int query) const { return ops::add<Position>(offset_, query); }
 
-  // The axes of all captured tensors are numbered in one row.
+  // The axes of all captured tensors are numbered consecutively.
   DEVICE u32 size(int axis) const { return axes_.sizes[axis]; }
   DEVICE u32 stride(int axis) const { return axes_.strides[axis]; }
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from attn_dispatch import attention
-from attn_dispatch._contract.gather import gather
 from attn_dispatch._contract.reference import run
+from attn_dispatch._execution.gather import gather
 from attn_dispatch.distributed import _ring
 from attn_dispatch.distributed._shards import Shards
 

@@ -16,8 +16,8 @@ from attn_dispatch._contract.arguments import CAPTURED
 from attn_dispatch._contract.call import describe
 from attn_dispatch._contract.device import describe_device
 from attn_dispatch._contract.expression import OPERATIONS, Node, parse
-from attn_dispatch._contract.gather import gather
 from attn_dispatch._contract.reference import reference
+from attn_dispatch._execution.gather import gather
 from attn_dispatch._execution.route_cache import find_route
 from attn_dispatch._selection.settings import active_number
 from attn_dispatch.backends.math import dense

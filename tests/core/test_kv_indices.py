@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attn_dispatch import InputError, attention, configure, explain
-from attn_dispatch._contract.gather import gather
+from attn_dispatch._execution.gather import gather
 from attn_dispatch._execution.route_cache import find_route
 from attn_dispatch._selection.settings import active_number
 from attn_dispatch.backends import _spans

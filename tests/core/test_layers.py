@@ -6,7 +6,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 # Each may import those before it. The stand-ins for other packages, in _integrations, are made of compat.
-LAYERS = ["_contract", "_selection", "_execution", "_api", "compat", "_integrations", "distributed", "_tools"]
+LAYERS = [
+    *("_contract", "_functions", "_selection", "_execution", "_api"),
+    *("compat", "_integrations", "distributed", "_tools"),
+]
 SHARED_BY_BACKENDS = ["_core", "jit", "kernels"]
 
 
@@ -35,7 +38,7 @@ def test_backends_see_the_core_through_one_module_and_not_each_other():
     assert edges
     for (_, name, *_), target in edges:
         if name == "_core":
-            assert target[0] in ("_contract", "_selection")
+            assert target[0] in ("_contract", "_selection") or target[:2] == ["_execution", "gather"]
             continue
         assert target[0] == "backends", f"{name} imports {target}"
         if name in SHARED_BY_BACKENDS:

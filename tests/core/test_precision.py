@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attn_dispatch import ConfigError, InputError, attention, compat, configure, explain, register_backend
-from attn_dispatch._contract.gather import gather
+from attn_dispatch._execution.gather import gather
 from attn_dispatch._execution.route import select
 from attn_dispatch._selection import registry
 from attn_dispatch.backends.math import MathBackend

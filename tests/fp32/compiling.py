@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attn_dispatch
-from attn_dispatch._contract.gather import gather
+from attn_dispatch._execution.gather import gather
 from attn_dispatch._execution.route import select
 from attn_dispatch.backends.fp32 import BACKEND
 from attn_dispatch.backends.jit.nvrtc import CompileError, find_nvrtc

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import attn_dispatch
 from attn_dispatch import InputError, UnsupportedError, attention
-from attn_dispatch._contract.gather import gather
+from attn_dispatch._execution.gather import gather
 from attn_dispatch.distributed import _ring, context_parallel_attention
 from attn_dispatch.distributed._shards import Shards
 from attn_dispatch.distributed._ulysses import ulysses_attention

@@ -9,8 +9,8 @@ import torch
 import attn_dispatch
 from attn_dispatch._contract.arguments import Options, Tensors
 from attn_dispatch._contract.device import absent_gpu
-from attn_dispatch._contract.tracing import trace
 from attn_dispatch._execution import route
+from attn_dispatch._functions.tracing import trace
 from attn_dispatch._selection import registry
 from attn_dispatch.backends.flash.sm80 import tangent
 from attn_dispatch.backends.jit import compiler as kernels

@@ -12,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 import attn_dispatch
 from attn_dispatch._contract import log
 from attn_dispatch._contract.device import absent_gpu
-from attn_dispatch._contract.gather import gather
 from attn_dispatch._contract.reference import run
 from attn_dispatch._contract.tolerance import judge
 from attn_dispatch._execution import route
+from attn_dispatch._execution.gather import gather
 from attn_dispatch._selection import registry
 from attn_dispatch.backends.flash import eight_bit
 from attn_dispatch.backends.jit import compiler, driver

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import attn_dispatch
 from attn_dispatch._contract.expression import OPERATIONS, Node
-from attn_dispatch._contract.gather import gather
 from attn_dispatch._contract.on_scalars import on_each_score
+from attn_dispatch._execution.gather import gather
 from attn_dispatch._execution.route import select
 from attn_dispatch.backends.jit import compiler
 from attn_dispatch.backends.kernels import abi, functions, params

@@ -13,7 +13,7 @@ import attn_dispatch
 from ..._contract.arguments import Tensors
 from ..._contract.call import Call
 from ..._contract.errors import ConfigError
-from ..._contract.gather import gather
+from ..._execution.gather import gather
 from ..._execution.route import select
 from ..._selection.choice import Selection
 from ..._selection.registry import known_name

@@ -18,7 +18,7 @@ import torch
 
 from ..._contract.device import Device, describe_device
 from ..._contract.errors import ConfigError, UnsupportedError
-from ..._contract.gather import gather
+from ..._execution.gather import gather
 from ..._execution.route import select
 from ..._selection import registry
 from ..._selection.config import expand_path

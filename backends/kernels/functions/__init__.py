@@ -11,13 +11,13 @@ from .derivative import pull_back
 from .ranges import INT64, Range
 from .statements import STORED_TYPES, Scope, Writer, arguments_of
 
-# For a kernel that calls no function, so that calls with any share it.
+# A kernel that never calls the functions gets these, so that one binary serves calls with any functions.
 NO_FUNCTIONS: Defines = tuple(
     (name, "")
     for name in ("SCORE_MOD", "MASK_MOD", "PULL_BACK", "TRAINED_LOADS", "LOADS_VARY", "WIDE_POSITIONS")
 )
 
-# A kernel holds a copy of a function for each of a lane's scores, so a long one takes long to compile.
+# A function is inlined once for each score that a thread holds, so a long one takes long to compile.
 _MOST_NODES = 200
 _MOST_TRAINED_LOADS = 32
 _MOST_AXES = abi.LAYOUTS["CapturedAxes"].format.size // struct.calcsize("2I")
@@ -64,7 +64,7 @@ def forward_defines(call: Call, t: Tensors) -> Defines:
 
 
 def backward_defines(call: Call, t: Tensors) -> Defines:
-    """Return what a backward kernel needs beside those."""
+    """Return the macros that a backward kernel needs in addition to forward_defines()."""
     return _pulled_back(call.score_mod, _scope(call, t), _trained_slots(call)) if call.score_mod else ()
 
 
@@ -98,7 +98,7 @@ def _has_wide_positions(call: Call) -> bool:
 
 
 def _scope(call: Call, t: Tensors) -> Scope:
-    """No size is part of it, so that a new length compiles nothing."""
+    """Bound the arguments by the kernels' limits, not the call's sizes, so a new length compiles nothing."""
     index = Range(0, _FAR + _OVERHANG)
     position = INT64 if _has_wide_positions(call) else Range(-_FAR, _FAR + index.high)
     captured = _captured(t)
@@ -112,6 +112,7 @@ def _body(expression: Expression, scope: Scope, hoists: bool = False) -> str:
 
 
 def _pulled_back(expression: Expression, scope: Scope, trained: tuple[int, ...]) -> Defines:
+    """Write the derivative. The trained tensors' gradients lie one after another in one flat buffer."""
     nodes, d_score, terms = pull_back(expression, trained)
     writer, results, fields, varies = Writer(nodes, scope), [d_score], [], 0
     for number, (load, term) in enumerate(terms.items()):

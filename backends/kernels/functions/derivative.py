@@ -66,7 +66,7 @@ class _Graph:
         return operand if isinstance(operand, int) else self._add(Node("number", "float", value=operand))
 
     def guarded(self, place: int) -> int:
-        """A hidden score has a gradient of zero, and must pass none on, though the function be NaN there."""
+        """Keep a masked score's gradient at zero even where the function's derivative is NaN."""
         return (
             place
             if self._only_passes_on(place)

@@ -1,6 +1,6 @@
 """Writes an expression as the body of a function in csrc/attention/functions.cuh.
 
-Every word comes from this file or is a generated name or a number. None is the user's.
+The code holds only this file's strings, generated names and numbers. No text of the user's reaches it.
 """
 
 import itertools
@@ -58,7 +58,7 @@ class Writer:
     def __init__(self, nodes: Sequence[Node], scope: Scope) -> None:
         self._nodes, self._scope = nodes, scope
         self._ranges = ranges(nodes, scope.arguments, scope.dtypes)
-        # A comparison or a rounding would make a jump of an approximation's small error.
+        # A comparison or a rounding can turn a tiny error into a large one, so their inputs are exact.
         jumps = [node for node in nodes if node.type != "float" or node.op in _DIVISIONS]
         self._exact = sources(nodes, itertools.chain.from_iterable(node.operands for node in jumps))
 
@@ -71,7 +71,7 @@ class Writer:
         return " ".join([*lines, f"return {returned};"])
 
     def _worth_hoisting(self, index: str) -> list[int]:
-        """Return the last floats that vary with this index alone, and that take a load."""
+        """Return the largest float subexpressions that load from memory and vary with this index alone."""
         varying = [arguments_of(self._nodes, [place]) - {"b", "h"} for place in range(len(self._nodes))]
         readers = [node for node, by in zip(self._nodes, varying, strict=True) if by != {index}]
         return [
@@ -83,7 +83,7 @@ class Writer:
         ]
 
     def indices(self, load: int) -> Mapping[int, str]:
-        """Return a load's indices by axis, each of which lies on its axis."""
+        """Return the code of a load's clamped indices, by their axes' numbers in CapturedAxes."""
         node = self._nodes[load]
         return {
             axis: f"inside<{self._type([index], self._ranges[index].low >= 0)}>({axis}, v{index})"
@@ -91,7 +91,7 @@ class Writer:
         }
 
     def _type(self, places: Sequence[int], unsigned: bool = False) -> str:
-        """Return the narrowest type that holds all of these, which have the first one's kind."""
+        """Return the narrowest C++ type that holds these values, which are all bools, ints or floats."""
         if (kind := self._nodes[places[0]].type) != "int":
             return "double" if kind == "float" and self._nodes[places[0]].in_float64 else kind
         if all(INT32.holds(self._ranges[place]) for place in places):
@@ -137,7 +137,7 @@ class Writer:
                 return f"ops::{_ALIASES.get(op, op)}<{common}>({', '.join(names)})"
 
     def _may_approximate(self, place: int) -> bool:
-        """The hardware's tanh is only as good as a half-precision score, so it is for those alone."""
+        """The hardware's tanh is no more accurate than a half-precision score, so only scores may use it."""
         is_coarse = self._nodes[place].op == "tanh" and "score" not in arguments_of(self._nodes, [place])
         return not is_coarse and place not in self._exact
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .errors import InputError
+from .._contract.errors import InputError
 from .interception import intercept
 from .operations import OPERATORS, UNREADABLE, apply
 from .tape import FIRST_STEP, Tape

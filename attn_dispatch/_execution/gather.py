@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import log
-from .arguments import (
+from .._contract import log
+from .._contract.arguments import (
     ARGUMENTS,
     BOTTOM_RIGHT_WISH,
     CAPTURED,
@@ -17,15 +17,15 @@ from .arguments import (
     Options,
     Tensors,
 )
-from .autocast import any_autocast
-from .call import accumulator_dtype
-from .errors import unknown_word
-from .kinds import FLOAT_DTYPES
-from .layout import materialized
-from .loose import as_float
-from .symbolic import is_known
-from .tracing import trace
-from .validation import reject
+from .._contract.autocast import any_autocast
+from .._contract.call import accumulator_dtype
+from .._contract.errors import unknown_word
+from .._contract.kinds import FLOAT_DTYPES
+from .._contract.layout import materialized
+from .._contract.loose import as_float
+from .._contract.symbolic import is_known
+from .._contract.validation import reject
+from .._functions.tracing import trace
 
 _NO_TENSORS: dict[str, Any] = dict.fromkeys(Tensors._fields)
 new_tuple: Any = tuple.__new__  # A named tuple's own constructor is Python code, and several times slower.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .expression import is_random
+from .._contract.expression import is_random
 from .operations import apply, is_in_place
 from .tape import Tape
 from .values import Value

@@ -7,10 +7,10 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 from torch import Tensor
 
-from .arguments import CAPTURED
-from .call import accumulator_dtype
-from .errors import InputError
-from .expression import ARGUMENT_TYPES, parse
+from .._contract.arguments import CAPTURED
+from .._contract.call import accumulator_dtype
+from .._contract.errors import InputError
+from .._contract.expression import ARGUMENT_TYPES, parse
 
 FIRST_STEP = len(ARGUMENT_TYPES)
 # For each argument, a bound that it is known to reach: 8 for `h` in a call with 8 heads. Else not an int.

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.compiler import is_dynamo_compiling
 
+from .._contract.arguments import CAPTURED
+from .._contract.errors import InputError
+from .._contract.expression import ARGUMENT_TYPES
+from .._contract.layout import materialized
 from . import eager
-from .arguments import CAPTURED
-from .errors import InputError
-from .expression import ARGUMENT_TYPES
-from .layout import materialized
+from .dynamo import Recorder
 from .tape import Ends, Tape, is_whole
-from .tape_in_dynamo import Recorder
 
 _CHOOSE_KEYS = ("q_offset", "kv_lens", "block_table", "kv_indices", "mask", "block_mask")
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Node, Proxy
 from torch.overrides import TorchFunctionMode
 
-from .errors import InputError
+from .._contract.errors import InputError
 from .interception import intercept
 from .tape import FIRST_STEP, Ends, Tape
 from .values import Value, scalar

@@ -7,10 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._contract.errors import quoted
+from .._contract.expression import OPERATIONS
 from .tape import Tape
 
 # A vector is unrolled into one step for each element.
 _LONGEST_VECTOR = 32
+_STEPS = {name: name + " {}" * operation.arity for name, operation in OPERATIONS.items()}
+_PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 class Row(NamedTuple):
@@ -120,3 +124,48 @@ def elementwise(tape: Tape, step: str, *operands: Any) -> Value:
     return Value(
         tape, [tape.add(step.format(*[x[i % len(x)] for x in vectors])) for i in range(max(lengths))]
     )
+
+
+def view_of(of: Any, view: Value) -> Value:
+    """Note that two values would share memory in torch."""
+    if isinstance(of, Value):
+        view.views = of.views = of.views or [of]
+        view.views.append(view)
+    return view
+
+
+def compute(tape: Tape, name: str, *operands: Any) -> Value:
+    return elementwise(tape, _STEPS[name], *operands)
+
+
+def constant(tape: Tape, number: float) -> Value:
+    return Value(tape, tape.literal(number))
+
+
+def _dtype(tape: Tape, x: Any) -> torch.dtype:
+    dtype = x.dtype if isinstance(x, (Value, Tensor)) else _PYTHON_TYPES.get(x, x)
+    if not isinstance(dtype, torch.dtype):
+        tape.fail(f"expected a dtype, got {quoted(x)}")
+    return dtype
+
+
+def cast(tape: Tape, x: Any, dtype: Any) -> Value:
+    return elementwise(tape, f"to {str(_dtype(tape, dtype)).removeprefix('torch.')} {{}}", x)
+
+
+def as_type(tape: Tape, x: Any, dtype: Any, non_blocking: bool = False) -> Any:
+    """As in torch, a cast that changes nothing returns its operand, which later writes then reach."""
+    if isinstance(x, Value) and isinstance(x.content, Row) and len(x.shape) > 1:
+        return tape.fail("expected a cast of a scalar or a vector. Cast a captured tensor before indexing it")
+    return x if isinstance(x, Value) and x.dtype == _dtype(tape, dtype) else cast(tape, x, dtype)
+
+
+def clone(tape: Tape, x: Any, *, memory_format: Any = None) -> Value:
+    return Value(tape, content_of(tape, x))
+
+
+def detached(tape: Tape, x: Any) -> Value:
+    content = content_of(tape, x)
+    if isinstance(content, Row):
+        return Value(tape, content._replace(is_detached=True))
+    return elementwise(tape, "detach {}", x)
