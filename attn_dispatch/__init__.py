@@ -17,7 +17,8 @@ from ._execution.merge import merge_attention
 from ._execution.quantize import quantize_kv
 from ._execution.weights import attention_weights
 from ._integrations.imports import patch_imports
-from ._integrations.sdpa import patch_sdpa, scaled_dot_product_attention
+from ._integrations.pytorch import patch_model, patch_sdpa
+from ._integrations.sdpa import scaled_dot_product_attention
 from ._integrations.transformers import register_transformers
 from ._selection.backend import Backend
 from ._selection.config import Config
@@ -44,6 +45,7 @@ __all__ = [
     "get_config",
     "merge_attention",
     "patch_imports",
+    "patch_model",
     "patch_sdpa",
     "quantize_kv",
     "register_backend",
@@ -61,3 +63,4 @@ for _layer, _modules in {
 }.items():
     for _name in _modules.split():
         _sys.modules[f"{__name__}._{_name}"] = _sys.modules[f"{__name__}.{_layer}.{_name}"]
+vars(_sys.modules[f"{__name__}._sdpa"])["patch_sdpa"] = patch_sdpa

@@ -204,6 +204,7 @@ DEFAULT_OPTIONS["trained"] = None  # A bit for each captured tensor that needs a
 DEFAULT_OPTIONS["padded_if_square"] = None
 # A keyword of the drop-ins: line the last query up with the last valid key whatever the sizes.
 BOTTOM_RIGHT_WISH = "bottom right"
+DEFAULT_OPTIONS["settings"] = None  # In a graph, those of patch_model(), as JSON.
 
 
 def trained_names(bits: int | None) -> tuple[str, ...]:

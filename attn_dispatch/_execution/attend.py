@@ -16,7 +16,8 @@ from torch.compiler import is_compiling
 from .._contract.arguments import ARGUMENTS, Options, Tensors
 from .._contract.autocast import any_autocast
 from .._contract.validation import validate
-from .._selection.checkpointing import note_dropout
+from .._selection.checkpointing import carry_to_other_checkpoints
+from .._selection.scope import scope
 from .._selection.settings import active_number
 from . import operators as operators  # It defines torch.ops.attn_dispatch.
 from .autograd import run_with_autograd
@@ -123,7 +124,7 @@ def _autocast_dtype(q: Tensor) -> torch.dtype | None:
 def _with_seed(tensors: Tensors) -> Tensors:
     """Draw the dropout seed on the device, where a replayed CUDA graph draws it again."""
     if not is_compiling():
-        note_dropout()
+        carry_to_other_checkpoints()
     seed = torch.randint(2**62, (), device=tensors.q.device)
     fields: list[Any] = list(tensors)
     fields[_SEED] = seed
@@ -137,6 +138,8 @@ def _through_operator(tensors: Tensors, options: Options) -> Any:
         options = options._replace(needs_grad=False, needs_bias_grad=False, trained=None)
     else:
         validate(tensors, options)
+    if scope.model not in (None, "{}"):  # The graph may run outside the module's forward().
+        options = options._replace(settings=scope.model)
     tensors = _with_seed(tensors) if options.dropout_p else tensors
     results: Sequence[Tensor]
     if is_exporting_to_onnx():

@@ -11,7 +11,7 @@ from .._contract.errors import UnsupportedError
 from .._contract.layout import to_canonical
 from .._selection import registry
 from .._selection.backend import Chunk, Kept
-from .._selection.settings import get_config
+from .._selection.settings import active_number, config_number
 from .derivative import VARIABLES, Derivative
 from .route import select
 from .token import read_token
@@ -20,7 +20,7 @@ from .token import read_token
 def in_chunks(derivative: Derivative, inputs: Sequence[Tensor]) -> list[Tensor]:
     inputs = [x.detach() for x in inputs]
     t, options = derivative.tensors(inputs), derivative.options
-    call, viewed, _ = select(t, options, get_config())
+    call, viewed, _ = select(t, options, config_number(active_number(options.settings)))
     packed, dtype = t.cu_seqlens_q is not None, call.accumulator_dtype
 
     def canonical(name: str, x: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         with torch.no_grad():
             return _forward(*arguments)
     tensors, options = unpack(arguments, known_options)
-    out, lse, saved, route = find_route(tensors, options, active_number()).run(tensors)
+    out, lse, saved, route = find_route(tensors, options, active_number(options.settings)).run(tensors)
     if route.call.needs_lse and lse is None:
         raise UnsupportedError(f"backend {route.backend!r} returned no LSE for a call that needs one")
     dtype = accumulator_dtype(out.dtype)
@@ -89,7 +89,7 @@ def _backward(
     with torch.no_grad(), torch._C._DisableAutocast(), torch.cuda.device_of(tensors.q):
         decision = read_token(token)
         if decision is None:
-            settings = active_number()
+            settings = active_number(options.settings)
             route = find_route(tensors, options, settings)
             verify_token(token, settings, route.backend)
         else:

@@ -29,7 +29,7 @@ def fused_tangents(
     if not has_memory or torch._C._len_torch_dispatch_stack() or not given.keys() <= {"q", "k", "v"}:
         return None
     tensors = Tensors(*map(materialized, tensors))
-    route, viewed = find_route(tensors, options, active_number()), canonical(tensors, options)
+    route, viewed = find_route(tensors, options, active_number(options.settings)), canonical(tensors, options)
     if is_empty(route.call, viewed):
         return None
     with torch.cuda.device_of(out):

@@ -1,31 +1,28 @@
 """torch's scaled_dot_product_attention, served by attention()."""
 
-import importlib
 import math
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends import cuda
 from torch.compiler import is_compiling
-from torch.jit._builtins import _register_builtin
-from torch.nn import functional
 from torch.overrides import handle_torch_function
 
 from .._contract.kinds import FLOAT_DTYPES
-from .._contract.locks import new_lock
 from .._contract.validation import reject
 from .._execution.attend import attend
 from .._execution.transforms import is_functionalized
-from .._selection.checkpointing import warn_of_change
-from .._selection.settings import get_config
-from .._selection.undo import UndoLog
+from .._selection.scope import Scoped, scope
+from .._selection.settings import active_number, config_number
 
 # Not torch.nn.functional's name for it, which may be patched.
 _torch_sdpa = torch._C._nn.scaled_dot_product_attention
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_FUSED_KERNELS_ENABLED: Any = (cuda.flash_sdp_enabled, cuda.mem_efficient_sdp_enabled, cuda.cudnn_sdp_enabled)
+_PLAIN_TYPES: tuple[type, ...] = (Tensor, torch.nn.Parameter)
 _NVIDIA = not torch.version.hip  # ROCm calls its GPUs cuda too.
+_STRIDED = torch.strided
+_flash_is_enabled = torch._C._get_flash_sdp_enabled
 _function_modes = torch._C._is_torch_function_mode_enabled
 _functorch_is_active = torch._C._are_functorch_transforms_active
 _jit_is_tracing = torch._C._is_tracing
@@ -44,46 +41,148 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Compute what torch.nn.functional.scaled_dot_product_attention does, on the fastest correct backend.
 
-    Calls that attention() has no form for go on to torch: nested tensors, other tensor subclasses, traced
-    calls, and malformed calls, which so raise torch's errors. So do calls on other makers' accelerators.
+    Calls that attention() has no form for go on to torch: tensor subclasses other than jagged tensors, traced
+    calls, and malformed calls, which so raise torch's errors. So do calls on other makers' accelerators, and
+    calls under sdpa_kernel(MATH).
     """
-    if not is_compiling() and _function_modes():  # Such a mode may want to replace the call.
+    eager = not is_compiling()
+    if eager and _function_modes():  # Such a mode may want to replace the call.
         arguments = query, key, value, attn_mask, dropout_p, is_causal
         replaced: Tensor = handle_torch_function(
             scaled_dot_product_attention, (), *arguments, scale=scale, enable_gqa=enable_gqa
         )
         return replaced
+    q_offset = None
     if attn_mask is not None and type(attn_mask) not in _PLAIN_TYPES and _is_causal_bias(attn_mask):
-        q_offset: int | None = _causal_offset(attn_mask, query, key, is_causal)
+        q_offset = _causal_offset(attn_mask, query, key, is_causal)
         attn_mask, is_causal = None, q_offset == 0
-    else:
-        q_offset = None
-    ours = _is_ours(query, key, value, attn_mask, dropout_p)
-    folded = _fold(query, key, value, attn_mask, enable_gqa) if ours else None
-    if folded is None:
-        if q_offset:
-            seen = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device)
-            attn_mask = seen.tril(q_offset)
-        return _torch_sdpa(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    # A trace keeps torch's operator, and so loads anywhere. functionalize can't hold our gradient's rule.
+    traced = eager and (_jit_is_tracing() or (_functorch_is_active() and is_functionalized()))
+    if not traced:
+        out = serve(
+            _PLAIN_TYPES, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, q_offset
         )
-    if is_causal:
-        q_offset = 0
-    q, k, v, mask, leading = folded
+        if out is not None:
+            return out
+    if q_offset:
+        seen = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device)
+        attn_mask = seen.tril(q_offset)
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    if not traced:
+        return _torch_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
+    with Scoped("leaves_operator", True):  # Further down, the patch could not tell that this is a trace.
+        return _torch_sdpa(*arguments, scale=scale, enable_gqa=enable_gqa)
+
+
+def register_for_torchscript(function: Callable[..., Any]) -> None:
+    """TorchScript can't compile our functions, so it takes torch's operator for them."""
+    if builtins := sys.modules.get("torch.jit._builtins"):
+        builtins._register_builtin(function, "aten::scaled_dot_product_attention")
+
+
+register_for_torchscript(scaled_dot_product_attention)
+
+
+def serve(
+    types: tuple[type, ...],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    q_offset: int | None = None,
+) -> Tensor | None:
+    """Return the output for tensors of these types, or None if the call is to go to torch."""
+    jagged = False
+    for tensor in (query, key, value) if attn_mask is None else (query, key, value, attn_mask):
+        if type(tensor) not in types or tensor.is_nested or tensor.layout != _STRIDED:
+            jagged = attn_mask is None and q_offset is None and _are_packed(types, query, key, value)
+            if not jagged:
+                return None
+            break
+    if not (((query.is_cuda and _NVIDIA) or is_our_device(query)) and fused_kernels_allowed()):
+        return None
+    dtype = query.dtype
+    if not (dtype in FLOAT_DTYPES if dtype == key.dtype == value.dtype else _are_cast(query, key, value)):
+        return None
     # Only what differs from the defaults, since each option adds to the host's time.
-    options: dict[str, Any] = {} if q_offset is None else {"causal": True, "q_offset": q_offset}
+    options: dict[str, Any] = {}
+    if is_causal or q_offset is not None:
+        options["causal"], options["q_offset"] = True, q_offset or 0
     if scale is not None:
         options["scale"] = scale
     if type(dropout_p) is not float or dropout_p:
         options["dropout_p"] = dropout_p
+    if jagged:
+        return _attend_jagged(query, key, value, enable_gqa, options)
+    if attn_mask is not None and attn_mask.dtype != torch.bool and attn_mask.dtype not in FLOAT_DTYPES:
+        return None
+    if (folded := _fold(query, key, value, attn_mask, enable_gqa)) is None:
+        return None
+    q, k, v, mask, leading = folded
     if mask is not None:
         options["mask" if mask.dtype == torch.bool else "bias"] = mask
     out: Tensor = attend(q, k, v, options)
     return out if leading is None else out.reshape(*leading, *out.shape[-2:])
 
 
-# TorchScript can't compile the function, and takes torch's operator for it.
-_register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+def fused_kernels_allowed() -> bool:
+    """Programs ask for torch's plain kernel to get a reference result, or higher derivatives."""
+    return (
+        _flash_is_enabled() or torch._C._get_mem_efficient_sdp_enabled() or torch._C._get_cudnn_sdp_enabled()
+    )
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    return (tensor.is_cuda and _NVIDIA) or tensor.is_cpu
+
+
+def is_our_device(tensor: Tensor) -> bool:
+    return has_kernels(tensor) or tensor.is_meta or _settings_name_a_backend(scope.model)
+
+
+def _settings_name_a_backend(model: str | None) -> bool:
+    """Otherwise, on a device that our kernels don't know, we could only add to the time of torch's."""
+    config = config_number(active_number(model))
+    return config.backend != "auto" or bool(config.priority or config.rules or config.batch_invariant)
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+fused_kernels_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_settings_name_a_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _are_cast(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return all(t.dtype in FLOAT_DTYPES[:3] for t in (q, k, v)) and torch.is_autocast_enabled(q.device.type)
+
+
+def _are_packed(types: tuple[type, ...], *tensors: Any) -> bool:
+    """Tell whether these are jagged (batch, heads, length, dim) tensors with no gaps between sequences."""
+    if not all(isinstance(x, Tensor) and x.layout == torch.jagged for x in tensors):
+        return False
+    return all(
+        x.dim() == 4 and x._ragged_idx == 2 and x.lengths() is None and type(x.values()) in types
+        for x in tensors
+    )
+
+
+def _attend_jagged(q: Any, k: Any, v: Any, enable_gqa: bool, options: dict[str, Any]) -> Tensor | None:
+    heads, kv_heads = q.size(1), k.size(1)
+    if not (q.size(0) == k.size(0) and k.shape[:3] == v.shape[:3] and q.size(3) == k.size(3)):
+        return None
+    if heads != kv_heads and not (enable_gqa and kv_heads and heads % kv_heads == 0):
+        return None
+    # With unequal lengths, torch's kernels disagree about which corner a causal mask starts from.
+    if options.pop("q_offset", None) is not None and q.size(2) != k.size(2):
+        return None
+    options["cu_seqlens_q"], options["cu_seqlens_k"] = q.offsets(), k.offsets()
+    options["max_seqlen_q"], options["max_seqlen_k"] = q._maybe_max_seqlen, k._maybe_max_seqlen
+    out = attend(q.transpose(1, 2).values(), k.transpose(1, 2).values(), v.transpose(1, 2).values(), options)
+    bounds = {"min_seqlen": q._maybe_min_seqlen, "max_seqlen": q._maybe_max_seqlen}
+    return torch.nested.nested_tensor_from_jagged(out, q.offsets(), **bounds).transpose(1, 2)
 
 
 def _is_causal_bias(mask: object) -> bool:
@@ -104,35 +203,6 @@ def _causal_offset(bias: Any, query: Tensor, key: Tensor, is_causal: bool) -> in
     if given != sizes:
         reject("attn_mask", f"a CausalBias of sizes {given}", f"the lengths of query and key, {sizes}")
     return sizes[1] - sizes[0]
-
-
-def _is_ours(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float) -> bool:
-    # A trace keeps torch's operator, and so loads anywhere. functionalize can't hold our gradient's rule.
-    if not is_compiling() and (_jit_is_tracing() or (_functorch_is_active() and is_functionalized())):
-        return False
-    for tensor in (q, k, v) if mask is None else (q, k, v, mask):
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_nested or tensor.layout != torch.strided:
-            return False
-    if mask is not None and mask.dtype != torch.bool and mask.dtype not in FLOAT_DTYPES:
-        return False
-    if not ((q.is_cuda and _NVIDIA) or q.is_cpu or q.is_meta or _settings_name_a_backend()):
-        return False
-    # Programs ask for torch's plain kernel to get higher derivatives, which some backends lack with dropout.
-    if dropout_p and not is_compiling() and not any(enabled() for enabled in _FUSED_KERNELS_ENABLED):
-        return False
-    if q.dtype == k.dtype == v.dtype:
-        return q.dtype in FLOAT_DTYPES
-    return all(t.dtype in FLOAT_DTYPES[:3] for t in (q, k, v)) and torch.is_autocast_enabled(q.device.type)
-
-
-def _settings_name_a_backend() -> bool:
-    """Otherwise, on a device that our kernels don't know, we could only add to the time of torch's."""
-    config = get_config()
-    return config.backend != "auto" or bool(config.priority or config.rules or config.batch_invariant)
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_settings_name_a_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _fold(
@@ -202,51 +272,3 @@ def _spread(tensor: Tensor, batch: list[int], heads: int) -> Tensor:
         tensor = tensor.repeat_interleave(heads // tensor.shape[-3], -3)
     shape = (*batch, heads, *tensor.shape[-2:])
     return (tensor if tensor.shape == shape else tensor.expand(shape)).flatten(0, -4)
-
-
-_patch_lock = new_lock()
-_undo_log = UndoLog()
-
-
-class _Patch:
-    def __init__(self) -> None:
-        self._bias_type: Any = importlib.import_module("torch.nn.attention.bias").CausalBias
-        with _patch_lock:
-            function = functional.scaled_dot_product_attention
-            handler = vars(self._bias_type)["__torch_function__"]
-            _undo_log.record(self, {"sdpa": (function, handler)})
-            if function is not scaled_dot_product_attention:
-                self._install(scaled_dot_product_attention, self._wrapped(handler))
-
-    @staticmethod
-    def _wrapped(handler: Any) -> Any:
-        # CausalBias knows torch's function by the name that we replace. Without this, a caller who
-        # imported that function earlier would have the bias's uninitialised memory used as a mask.
-        def handle(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if func is _torch_sdpa:
-                return scaled_dot_product_attention(*args, **(kwargs or {}))
-            return handler.__func__(cls, func, types, args, kwargs)
-
-        return classmethod(handle)
-
-    def _install(self, function: Any, handler: Any) -> None:
-        self._bias_type.__torch_function__ = handler
-        functional.scaled_dot_product_attention = function
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *exception: object) -> None:
-        with _patch_lock:
-            for function, handler in _undo_log.undo(self).values():
-                self._install(function, handler)
-                if function is not scaled_dot_product_attention:
-                    warn_of_change("a patch_sdpa() block ended")
-
-
-def patch_sdpa() -> _Patch:
-    """Route torch.nn.functional.scaled_dot_product_attention here, at once and for every thread.
-
-    Used in `with`, undo that at the end of the block.
-    """
-    return _Patch()

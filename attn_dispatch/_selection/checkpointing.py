@@ -1,41 +1,56 @@
-"""Warns when checkpointing would recompute a dropout call under other settings.
+"""Makes activation checkpointing recompute attention under the settings and patches of the forward pass.
 
-Backends draw different masks from one seed, and so does torch's SDPA. A recomputation on another one gives
-gradients for a mask that the loss never saw.
+Backends draw different dropout masks from one seed, and save different tensors. So a recomputation on another
+backend, or on torch's SDPA, would give gradients for a mask that the loss never saw.
 """
 
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
 import torch
+from torch.autograd.function import BackwardCFunction
 
-from .._contract import log
+from .scope import Scoped, scope
 
-_awaits_recomputation = False
-# Since torch 2.8.
-_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
-
-
-def _is_checkpointed() -> bool:
-    if torch.is_grad_enabled():
-        hooks = _saved_tensor_hooks(False)
-        return hooks is not None and "checkpoint" in str(getattr(hooks[0], "__module__", ""))
-    # Reentrant checkpointing runs inside an autograd function's forward, which turns forward mode off.
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+# For each value that is carried to a recomputation: how to read it, and how to put it back for one thread.
+CARRIED: list[tuple[Callable[[], Any], Callable[[Any], AbstractContextManager[Any]]]] = [
+    (lambda: scope.model, lambda model: Scoped("model", model))
+]
 
 
-def note_dropout() -> None:
-    """Call this for each forward pass with dropout, from outside our own autograd function."""
-    global _awaits_recomputation
-    recomputing = torch._C._current_graph_task_id() != -1
-    _awaits_recomputation = not recomputing and (_awaits_recomputation or _is_checkpointed())
+def carrying(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that runs this one under the values of the present moment."""
+    values = [(read, restore, read()) for read, restore in CARRIED]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for read, restore, value in values:
+                if read() != value:
+                    stack.enter_context(restore(value))
+            return function(*args, **kwargs)
+
+    return run
 
 
-def warn_of_change(change: str) -> None:
-    """Call this when later calls may get another backend than earlier ones did."""
-    global _awaits_recomputation
-    # A change inside the checkpointed function is recomputed with it.
-    if _awaits_recomputation and not _is_checkpointed() and torch._C._current_graph_task_id() == -1:
-        _awaits_recomputation = False
-        log.warn_once(
-            ("checkpointing", change),
-            f"{change} between a checkpointed attention call with dropout and its backward pass. Recomputing "
-            "it may draw another mask, which gives wrong gradients. Keep backward() inside the block.",
-        )
+def carry_to_other_checkpoints() -> None:
+    """Carry the values to the backward pass of other libraries' checkpoints, such as DeepSpeed's.
+
+    They are autograd functions, which we can only find on the stack. Call this for each call with dropout,
+    and before a carried value changes.
+    """
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return  # An autograd function's forward() runs with forward mode off.
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            node = frame.f_locals.get("ctx")
+            if isinstance(node, BackwardCFunction) and "apply" not in vars(node):
+                vars(node)["apply"] = carrying(functools.partial(_backward, weakref.ref(node)))
+
+
+def _backward(node: Any, *grads: Any) -> Any:
+    return type(node()).apply(node(), *grads)

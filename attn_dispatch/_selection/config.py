@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import platformdirs
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -21,6 +20,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from .._contract.errors import ConfigError, clipped, quoted, unknown_word
 from . import registry
+from .cache_folder import default_cache_dir
 from .limits import MOST_BYTES, TOO_DEEP, within_limits
 from .limits import read_toml as read_toml
 from .rules import Architecture, BackendNames, Rule, first_fault, reject_unknown_keys, word_among
@@ -104,7 +104,7 @@ class Config(BaseSettings):
     arch: Architecture | None = None
     check_inputs: _Flag = False
     log: _Log = "off"
-    cache_dir: _Folder = Field(default_factory=lambda: platformdirs.user_cache_path("attn_dispatch", False))
+    cache_dir: _Folder = Field(default_factory=default_cache_dir)
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
         """Give a Config that an earlier release pickled the defaults of the settings added since."""

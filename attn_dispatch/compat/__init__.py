@@ -1,4 +1,4 @@
-"""Functions of flash-attn, xformers, SageAttention and FlexAttention, with their own signatures."""
+"""Functions of flash-attn, xformers, SageAttention and torch, with their own signatures."""
 
 from ._flash_attn import (
     flash_attn_func,
@@ -27,6 +27,7 @@ from ._masks import (
     LowerTriangularMaskWithTensorBias,
 )
 from ._sage import sageattn
+from ._varlen import varlen_attn
 from ._xformers import (
     memory_efficient_attention,
     memory_efficient_attention_forward,
@@ -60,4 +61,5 @@ __all__ = [
     "memory_efficient_attention_forward",
     "memory_efficient_attention_forward_requires_grad",
     "sageattn",
+    "varlen_attn",
 ]

@@ -1,62 +1,112 @@
-"""A checkpointed dropout call must be recomputed on the backend that drew its mask, or the user is told."""
+"""A checkpoint's recomputation runs as its forward pass did, whichever blocks have begun or ended since."""
 
 import contextlib
-import warnings
+import functools
 
 import pytest
 import torch
 from torch.nn import functional
+from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import attn_dispatch
-from attn_dispatch._selection import checkpointing
+from attn_dispatch import configure, get_config, patch_model, patch_sdpa
 
-from ..support.cases import F32, qkv
-
-BLOCKS = {"patch": attn_dispatch.patch_sdpa, "settings": lambda: attn_dispatch.configure(backend="math")}
-each_block = pytest.mark.parametrize("block", BLOCKS)
-each_kind = pytest.mark.parametrize("reentrant", [True, False])
+TORCHS = functional.scaled_dot_product_attention
 
 
-@pytest.fixture(autouse=True)
-def _nothing_awaited(fresh, monkeypatch):
-    monkeypatch.setattr(checkpointing, "_awaits_recomputation", False)
+class Recomputed(torch.autograd.Function):
+    """A reentrant checkpoint of the kind that DeepSpeed and Megatron have."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function, ctx.state = function, torch.get_rng_state()
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, d_out):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.random.fork_rng([]), torch.enable_grad():
+            torch.set_rng_state(ctx.state)
+            return None, *torch.autograd.grad(ctx.function(x), x, d_out)
 
 
-def loss(block, reentrant, dropout_p=0.3, inner=contextlib.nullcontext):
-    def layer(*tensors):
-        with inner():
-            module = functional if block == "patch" else attn_dispatch
-            return module.scaled_dot_product_attention(*tensors, dropout_p=dropout_p)
-
-    tensors = qkv(1, 2, 16, dim=32, dtype=F32).values()
-    return (
-        layer(*tensors) if reentrant is None else checkpoint(layer, *tensors, use_reentrant=reentrant)
-    ).sum()
+KINDS = {
+    "reentrant": functools.partial(checkpoint, use_reentrant=True),
+    "not reentrant": functools.partial(checkpoint, use_reentrant=False),
+    "another library's": Recomputed.apply,
+}
 
 
-@each_block
-@each_kind
-def test_block_around_forward_only(block, reentrant):
-    if not reentrant and torch.__version__ < "2.8":
-        pytest.skip("this torch does not show its saved-tensor hooks")
-    with pytest.warns(RuntimeWarning, match=r"Keep backward\(\) inside the block"), BLOCKS[block]():
-        loss(block, reentrant)
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.settings_seen = []
+
+    def forward(self, x):
+        self.settings_seen.append(get_config())
+        return functional.scaled_dot_product_attention(x, x.sin(), x.cos(), dropout_p=0.3)
 
 
-@each_block
-@each_kind
-def test_right_uses_are_silent(block, reentrant):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
-        with BLOCKS[block]():
-            loss(block, reentrant).backward()
-        with BLOCKS[block]():
-            loss(block, reentrant, dropout_p=0.0)
-            loss(block, None)
-            with torch.no_grad():
-                loss(block, None)
-        loss(block, reentrant, inner=BLOCKS[block]).backward()
-        with attn_dispatch.configure(log="off", check_inputs=True):
-            total = loss("settings", reentrant)
-        total.backward()
+def outside(layer):
+    return contextlib.nullcontext()
+
+
+BLOCKS = {
+    "patch_sdpa": lambda layer: patch_sdpa(),
+    "patch_model": lambda layer: patch_model(layer, backend="math"),
+}
+
+
+def gradient(function, forward, backward=outside, run=lambda function, x: function(x)):
+    torch.manual_seed(0)
+    x = torch.randn(1, 2, 16, 8, requires_grad=True)
+    with forward(function):
+        out = run(function, x)
+    with backward(function):
+        out.square().sum().backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("block", BLOCKS)
+def test_backward_after_the_block(block, kind, recwarn):
+    expected = gradient(Layer(), BLOCKS[block])
+    assert not torch.allclose(expected, gradient(Layer(), outside))  # torch draws another mask.
+    assert_close(gradient(Layer(), BLOCKS[block], run=KINDS[kind]), expected)
+    assert functional.scaled_dot_product_attention is TORCHS
+    assert not [warning for warning in recwarn if warning.category is RuntimeWarning]
+
+
+@pytest.mark.parametrize("kind", ["reentrant", "not reentrant"])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_only_backward_inside_the_block(block, kind):
+    assert_close(gradient(Layer(), outside, BLOCKS[block], KINDS[kind]), gradient(Layer(), outside))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_settings_are_those_of_the_forward_pass(kind):
+    layer, before = Layer(), get_config()
+    with patch_sdpa():
+        gradient(
+            layer, lambda _: configure(backend="math"), lambda _: configure(deterministic=True), KINDS[kind]
+        )
+    assert layer.settings_seen == [before.model_copy(update={"backend": "math"})] * 2
+    assert get_config() == before
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_blocks_inside_the_checkpointed_function(kind):
+    def function(x):
+        with patch_sdpa(), configure(deterministic=True):
+            x = layer(x)
+        return attn_dispatch.attention(*[layer(x)] * 3, dropout_p=0.1)
+
+    def block(_):
+        return configure(backend="math")
+
+    layer = Layer()
+    expected = gradient(function, block)
+    assert_close(gradient(function, block, run=KINDS[kind]), expected)
+    assert layer.settings_seen == layer.settings_seen[:2] * 3

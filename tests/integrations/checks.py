@@ -17,3 +17,12 @@ def served(backend=None, at_least=1):
 
 def relative_error(actual, expected):
     return float((actual - expected).norm() / expected.norm())
+
+
+@contextlib.contextmanager
+def counted(calls):
+    """Require exactly this many forward passes inside the block."""
+    before = sum(counters.calls for counters in attn_dispatch.stats().values())
+    yield
+    made = sum(counters.calls for counters in attn_dispatch.stats().values()) - before
+    assert made == calls, f"{made} calls, not {calls}"

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from attn_dispatch import patch_sdpa
+from attn_dispatch import patch_model, patch_sdpa
 
 from .checks import served
 
@@ -105,9 +105,13 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("program", PROGRAMS)
 @pytest.mark.parametrize("build", MODELS)
-def test_same_result(program, build):
+@pytest.mark.parametrize("patch", ["of the process", "of another model"])
+def test_same_result(program, build, patch):
+    if program in ("script", "trace") and not hasattr(torch.jit, program):
+        pytest.skip("this torch has no TorchScript")
     model, x = MODELS[build]().double(), torch.randn(3, 5, 8, dtype=torch.float64)
-    with patch_sdpa():  # First, since TorchScript remembers what it has compiled.
+    # First, since TorchScript remembers what it has compiled.
+    with patch_model(nn.Identity()) if patch == "of another model" else patch_sdpa():
         patched = PROGRAMS[program](model, x)
     assert_close(patched, PROGRAMS[program](model, x))
 

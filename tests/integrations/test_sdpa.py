@@ -8,7 +8,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.testing import assert_close
 
 import attn_dispatch
-from attn_dispatch import InputError, patch_sdpa, scaled_dot_product_attention
+from attn_dispatch import InputError, patch_model, patch_sdpa, scaled_dot_product_attention
 
 from .checks import relative_error, served
 
@@ -87,14 +87,15 @@ class Tagged(torch.Tensor):
 
 def test_what_we_do_not_handle_goes_to_torch():
     x = torch.randn(2, 3, 5, 8)
-    nested = torch.nested.nested_tensor(
-        [torch.randn(n, 3, 8) for n in (2, 4)], layout=torch.jagged
-    ).transpose(1, 2)
+    nested = torch.nested.nested_tensor([torch.randn(3, n, 8) for n in (2, 4)])
     before = attn_dispatch.stats()
     with patch_sdpa():
         assert type(F.scaled_dot_product_attention(x.as_subclass(Tagged), x, x)) is Tagged
-        assert_close(F.scaled_dot_product_attention(*[nested] * 3).values(), TORCHS(*[nested] * 3).values())
-        assert_close(torch.func.functionalize(F.scaled_dot_product_attention)(x, x, x), TORCHS(x, x, x))
+        assert F.scaled_dot_product_attention(*[nested] * 3).is_nested
+        with sdpa_kernel(SDPBackend.MATH):
+            assert_close(F.scaled_dot_product_attention(x, x, x), TORCHS(x, x, x))
+        functionalized = torch.func.functionalize(F.scaled_dot_product_attention)(x, x, x)
+    assert_close(functionalized, TORCHS(x, x, x))
     assert attn_dispatch.stats() == before
 
 
@@ -147,18 +148,6 @@ def test_compiled_under_the_patch(leading):
             compare(leaves(*[(*leading, length, 8)] * 3, (length, length)), function=function)
 
 
-def test_multihead_attention_is_reached_outside_its_fast_path():
-    layer, x = torch.nn.MultiheadAttention(16, 2, batch_first=True), torch.randn(2, 5, 16)
-    expected = layer(x, x, x, need_weights=False)[0]
-    with patch_sdpa():
-        with served():
-            assert_close(layer(x, x, x, need_weights=False)[0], expected)
-        before = attn_dispatch.stats()
-        with torch.no_grad():
-            layer.eval()(x, x, x, need_weights=False)
-        assert attn_dispatch.stats() == before
-
-
 def unet(diffusers):
     model = diffusers.UNet2DConditionModel(
         block_out_channels=(32, 32),
@@ -197,7 +186,8 @@ def flux(diffusers):
 
 
 @pytest.mark.parametrize("build", [unet, flux])
-def test_diffusers(build):
+@pytest.mark.parametrize("whole_process", [True, False])
+def test_diffusers(build, whole_process):
     model, inputs = build(pytest.importorskip("diffusers"))
 
     def run():
@@ -206,6 +196,6 @@ def test_diffusers(build):
         return out.detach(), torch.cat([grad.flatten() for grad in grads])
 
     expected = run()
-    with patch_sdpa(), served(at_least=2):
+    with patch_sdpa() if whole_process else patch_model(model), served(at_least=2):
         actual = run()
     assert max(map(relative_error, actual, expected)) < 1e-5

@@ -1,0 +1,104 @@
+"""Serves torch's varlen_attn and flex_attention, and leaves to torch what our kernels can't compute."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..._api import explain
+from ..._contract.errors import InputError, UnsupportedError
+from ..._selection.scope import Scoped, scope
+from ..._selection.settings import get_config
+from ...compat import flex_attention, varlen_attn
+from .. import sdpa
+from . import reach
+
+_VARLEN_KEYWORDS = {*varlen_attn.__code__.co_varnames, "is_causal"}
+
+
+def redirect_flex_attention(module: Any) -> None:
+    _redirect(module.flex_attention, _flex_attention, _flex_body)
+
+
+def redirect_varlen_attn(module: Any) -> None:
+    _redirect(module.varlen_attn, _varlen_attn, _varlen_body)
+
+
+def clone(function: Any) -> Any:
+    copy: Any = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__"):
+        setattr(copy, name, getattr(function, name))
+    return copy
+
+
+def _redirect(function: Any, serve: Callable[..., Any], body: Any) -> None:
+    """Replace the function's code, since programs import it by name and compile it as they start."""
+    original = function.__wrapped__ = clone(function)
+    function.__globals__["_attn_dispatch"] = functools.partial(_either, serve, original)
+    function.__code__, function.__defaults__, function.__kwdefaults__ = body.__code__, None, None
+
+
+# These run with the globals of torch's modules. They are two because Dynamo keeps its graphs by code object.
+def _flex_body(*args: Any, **kwargs: Any) -> Any:
+    return _attn_dispatch(args, kwargs)  # type: ignore[name-defined]  # noqa: F821
+
+
+def _varlen_body(*args: Any, **kwargs: Any) -> Any:
+    return _attn_dispatch(args, kwargs)  # type: ignore[name-defined]  # noqa: F821
+
+
+def _either(serve: Callable[..., Any], original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    result = None
+    if reach.in_thread() == reach.EVERYTHING:
+        try:
+            result = serve(*args, **kwargs)
+        except (InputError, UnsupportedError):
+            result = None
+    return original(*args, **kwargs) if result is None else result
+
+
+def _are_plain(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    plain = all(type(x) in sdpa._PLAIN_TYPES and not x.is_nested for x in (query, key, value))
+    return plain and sdpa.is_our_device(query)
+
+
+def _varlen_attn(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if len(args) > 4 or any(name not in _VARLEN_KEYWORDS for name in kwargs):
+        return None
+    if kwargs.pop("is_causal", False):  # torch 2.10 has it in place of a window.
+        kwargs["window_size"] = -1, 0
+    return varlen_attn(query, key, value, *args, **kwargs) if _are_plain(query, key, value) else None
+
+
+def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not _are_plain(query, key, value):
+        return None
+    # Uncompiled, torch stores all the scores, and so is slower than any of our backends.
+    if is_dynamo_compiling() and query.is_cuda:
+        for x in (query, value):
+            torch._dynamo.mark_static(x, -1)
+        training = torch.is_grad_enabled() and (
+            query.requires_grad or key.requires_grad or value.requires_grad
+        )
+        dims = int(query.shape[-1]), int(value.shape[-1])
+        if not _is_fused(query.device, query.dtype, *dims, training, scope.model):
+            return None
+    return flex_attention(query, key, value, *args, **kwargs)
+
+
+def _is_fused(
+    device: torch.device, dtype: torch.dtype, head_dim: int, value_dim: int, training: bool, model: str | None
+) -> bool:
+    """Tell whether such a call with a score_mod gets a fused kernel, or the backend that the user chose."""
+    with Scoped("model", model), torch.set_grad_enabled(training):
+        q, v = (torch.empty(1, 1, 128, dim, dtype=dtype, device=device) for dim in (head_dim, value_dim))
+        chosen = explain(q.requires_grad_(training), q, v, score_mod=lambda score, *_: -score).backend
+        return chosen is not None and (chosen != "math" or get_config().backend == "math")
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+_is_fused._dynamo_marked_constant = True  # type: ignore[attr-defined]
