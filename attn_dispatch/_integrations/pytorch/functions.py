@@ -1,6 +1,7 @@
 """Serves torch's varlen_attn and flex_attention, and leaves to torch what our kernels can't compute."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +26,9 @@ def redirect_flex_attention(module: Any) -> None:
 
 
 def redirect_varlen_attn(module: Any) -> None:
-    _redirect(module.varlen_attn, _varlen_attn, _varlen_body)
+    # Releases without this argument take grouped heads unasked.
+    implied = {} if "enable_gqa" in inspect.signature(module.varlen_attn).parameters else {"enable_gqa": True}
+    _redirect(module.varlen_attn, functools.partial(_varlen_attn, **implied), _varlen_body)
 
 
 def clone(function: Any) -> Any:
@@ -37,6 +40,7 @@ def clone(function: Any) -> Any:
 
 def _redirect(function: Any, serve: Callable[..., Any], body: Any) -> None:
     """Replace the function's code, since programs import it by name and compile it as they start."""
+    function = inspect.unwrap(function)
     original = function.__wrapped__ = clone(function)
     function.__globals__["_attn_dispatch"] = functools.partial(_either, serve, original)
     function.__code__, function.__defaults__, function.__kwdefaults__ = body.__code__, None, None
@@ -56,7 +60,8 @@ def _either(serve: Callable[..., Any], original: Callable[..., Any], args: Any, 
     if reach.in_thread() == reach.EVERYTHING:
         try:
             result = serve(*args, **kwargs)
-        except (InputError, UnsupportedError):
+        # The last two come from an argument that we don't know, or a score_mod that we can't trace.
+        except (InputError, UnsupportedError, TypeError, AttributeError):
             result = None
     return original(*args, **kwargs) if result is None else result
 
