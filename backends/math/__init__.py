@@ -43,7 +43,7 @@ class MathBackend(Backend):
         return kept
 
     def chunks(self, call: Call, tensors: Tensors, dropout_mask: Kept | None) -> Iterator[Chunk]:
-        """Cut any backend's call into chunks, from which the core makes the derivatives that it lacks."""
+        """Cut a call into differentiable chunks, for any backend's forward mode and higher derivatives."""
         for segment in segments(tensors):
             for span in spans(call, segment.tensors):
                 for queries, keys in chunks_of(span, may_gather=False):
@@ -82,7 +82,6 @@ class _MathPlan(Plan):
         d_bias = zeros(t.bias) if t.bias is not None and "bias_grad" in call.features else None
         d_sinks = None if t.sinks is None else zeros(t.sinks)
         captured = {name: zeros(getattr(t, name)) for name in call.trained}
-        t = t._replace(**{name: getattr(t, name).to(call.accumulator_dtype) for name in call.trained})
         for segment in segments(t):
             for span in spans(call, segment.tensors):
                 queries = span.rows, slice(None), segment.queries
