@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from attn_dispatch import configure
 from attn_dispatch._contract.reference import reference, run
 
 from ..support.cases import F32, packed
@@ -12,6 +13,10 @@ from ..support.unchecked import unchecked_indices
 
 LENGTHS = [9, 150, 12]
 HINTS = [{"max_seqlen_q": 16, "max_seqlen_k": 16}, {"max_seqlen_q": 16}, {"max_seqlen_k": 140}]
+
+
+def right_rows(result, expected):
+    return (result.float().cpu() - expected).norm(dim=-1) <= 0.03 * expected.norm(dim=-1) + 0.05
 
 
 @pytest.mark.parametrize("hints", HINTS, ids=str)
@@ -23,12 +28,18 @@ def test_too_small_gives_the_right_rows_or_nan(target, hints):
         results = run(target.attention, local, d_out.to(target.device), None)
     expected = run(lambda **given: reference(F32, **given), arguments, d_out, None)
     for name, result in results.items():
-        result = result.float().cpu()
-        is_nan = result.isnan().all(-1)
-        is_right = (result - expected[name]).norm(dim=-1) <= 0.03 * expected[name].norm(dim=-1) + 0.05
-        assert (is_right | is_nan).all(), name
+        is_right = right_rows(result, expected[name])
+        assert (is_right | result.isnan().all(-1).cpu()).all(), name
         assert is_right[: LENGTHS[0]].all(), name
         assert is_right[sum(LENGTHS) :].all(), name
+
+
+def test_too_small_under_batch_invariance(target):
+    arguments = target.fitted(packed([1, 2, 1], [9, 700, 12], 2, grad=False) | {"causal": True})
+    expected = reference(F32, **arguments)[0]
+    with unchecked_indices(), configure(batch_invariant=True):
+        out = target.attention(**target.require(arguments | {"max_seqlen_q": 2, "max_seqlen_k": 16}))
+    assert (right_rows(out, expected) | out.isnan().all(-1).cpu()).all()
 
 
 def peak_bytes(device, function):

@@ -29,6 +29,9 @@ def decoding(q_len=1, **sizes):
 CASES = {
     "window": lambda: qkv(2, 2, 40, 150) | WINDOW,
     "window in float32": lambda: qkv(1, 2, 40, 150, dtype=F32) | WINDOW,
+    "wide heads": lambda: qkv(1, 1, 20, 150, 320) | WINDOW,
+    "49 keys": lambda: qkv(2, 2, 9, 49, 32) | WINDOW,
+    "197 keys": lambda: qkv(1, 2, 49, 197) | {"window": (20, 5), "q_offset": 70},
     "top left": lambda: qkv(2, 2, 40, 150) | {"causal": "top_left"},
     "both ends": lambda: qkv(2, 2, 40, 150) | {"window": (20, 5), "q_offset": 50},
     "both ends with a bias": lambda: (
