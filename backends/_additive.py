@@ -1,4 +1,4 @@
-"""Folds `mask`, `bias` and a band into the one additive tensor that other libraries' CUDA kernels take."""
+"""Folds `mask`, `bias`, causality and a window into the one additive tensor that other libraries take."""
 
 import math
 
@@ -10,7 +10,8 @@ from ._spans import outside_band
 
 # The tensor is quadratic in length, so only one of bounded size is built.
 MAX_ELEMENTS = 2**26
-# Kernels multiply scores by log2(e), which turns finfo.min into -inf. This survives that, and exactly so.
+# Kernels multiply scores by log2(e), which turns finfo.min into -inf. A bias is clamped to this, which stays
+# finite and, as a power of two, adds no rounding error.
 _LARGEST = 2.0**126
 _ROW_MULTIPLE = 16
 
@@ -58,7 +59,7 @@ def build(call: Call, t: Tensors, sizes: tuple[int, ...], dtype: torch.dtype, ba
         if bias.dtype == torch.float16:
             used.copy_(bias)
         else:
-            # The second term rounds away unless it is infinite, so -inf still hides its key.
+            # Clamping alone would make -inf finite. The second term restores it, and rounds away otherwise.
             torch.add(bias.clamp(-_LARGEST, _LARGEST).expand_as(used), bias, alpha=2.0**-100, out=used)
     if t.mask is not None:
         used.masked_fill_(~unexpanded(t.mask), -torch.inf)

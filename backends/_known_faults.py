@@ -1,6 +1,6 @@
 """Calls that another library accepts and then gets wrong, by its version and the GPU's architecture.
 
-A backend declines these. Faults that a backend can mend instead are described where it does so.
+A backend declines these. Faults that a backend works around are described where it does so.
 """
 
 from collections.abc import Callable, Container
@@ -24,7 +24,7 @@ EFFICIENT = "the memory-efficient kernel"
 
 class Fault(NamedTuple):
     library: str
-    reason: str  # Completes a sentence that starts with the library.
+    reason: str  # Completes a sentence that starts with the library's name.
     strikes: Callable[[Call], bool]
     since: Version = ()
     fixed: Version | None = None  # None while no version is known to be right.
@@ -57,8 +57,8 @@ FAULTS = (
         CUDNN,
         "may round a dropout rate to a multiple of 1/16",
         lambda call: call.dropout_p * 16 % 1 != 0,
-        archs=frozenset(range(80, 1000))
-        - {90},  # The rates of Hopper's kernels were measured, and are right.
+        # The rates of Hopper's kernels were measured, and are right.
+        archs=frozenset(range(80, 1000)) - {90},
     ),
     Fault(
         CUDNN,
@@ -77,7 +77,7 @@ FAULTS = (
     Fault(
         CUDNN,
         "may misplace the causal bound of a single query with grouped heads",
-        # Without a window or an offset of 0, the backend leaves the bound out.
+        # Otherwise the query sees every key, and the backend passes no causal bound.
         lambda call: (
             call.q_len == 1
             and _has(call, "gqa")

@@ -12,7 +12,7 @@ _lock = threading.Lock()
 
 @contextlib.contextmanager
 def quietly(*loggers: str) -> Iterator[None]:
-    """Drop what an import warns and logs. If it matters, it comes back as the backend's reason."""
+    """Silence an import's warnings and logs. If the import fails, explain() gives the reason."""
     thread = threading.get_ident()
 
     def from_another_thread(record: logging.LogRecord) -> bool:
@@ -21,7 +21,7 @@ def quietly(*loggers: str) -> Iterator[None]:
     muted = [logging.getLogger(name) for name in (None, *loggers)]
     # With no handler in place, a package's `logging.info` would set up logging for the whole program.
     placeholder = logging.NullHandler()
-    # Recorded too, since a package may turn its own warnings back on.
+    # Recording hides the warnings even if the package resets the filters.
     with _lock, warnings.catch_warnings(record=True):
         warnings.simplefilter("ignore")
         muted[0].addHandler(placeholder)

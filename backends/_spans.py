@@ -1,4 +1,4 @@
-"""Cuts a call into rows and chunks of queries, each with only the keys in its reach."""
+"""Cuts a call's batch into spans of rows, and those into chunks of queries with only the keys they reach."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ MIN_QUERIES = 32
 # width over this, to bound the wasted work.
 _BAND_SHARE = 8
 
-Keys: TypeAlias = slice | Tensor  # A run of a span's keys, or the places of some among them.
+Keys: TypeAlias = slice | Tensor  # A range of a span's keys, or the indices of some of them.
 _ALL = slice(None)
 
 
@@ -48,7 +48,7 @@ def reach(call: Call, first: int, last: int, start: int, end: int) -> tuple[int,
 
 @dataclass
 class Span:
-    """Rows of the batch, and the keys that they may see. A chunk counts keys from the span's first."""
+    """Rows of the batch, and the range of keys that they may see. Chunks index keys within that range."""
 
     call: Call
     tensors: Tensors
@@ -63,7 +63,7 @@ class Span:
         return keys[self.rows, :, self.keys]
 
     def without_padding(self, keys: Tensor) -> Tensor:
-        # A probability of zero is not enough to cancel a NaN.
+        # Masking the scores is not enough, since 0 * NaN is NaN.
         return keys if self.padding is None else keys.masked_fill(self.padding.mT, 0)
 
     def chunks(self, most_scores: int) -> Iterator[tuple[slice, slice]]:
@@ -159,7 +159,7 @@ class _Row(NamedTuple):
 
 
 def spans(call: Call, t: Tensors) -> Iterator[Span]:
-    """Cut a call that is not packed into spans. Rows stay together if they are alike or small."""
+    """Cut a call that is not packed into spans. Rows share one if they have equal bounds or are small."""
     batch, heads, q_len, _ = t.q.shape
     capacity = t.k.shape[2] * (1 if t.block_table is None else t.block_table.shape[1])
     offset, whole = _offset(call, t, capacity), slice(0, batch)

@@ -1,4 +1,4 @@
-"""What `sdpa` and `xformers` both need to know about the two CUDA kernels in torch that they launch."""
+"""Limits and conventions of torch's FlashAttention-2 and memory-efficient kernels, for sdpa and xformers."""
 
 import torch
 from torch import Tensor
@@ -71,7 +71,7 @@ def mended_lse(call: Call, out: Tensor, lse: Tensor) -> Tensor:
 
 
 def needs_band(call: Call) -> bool:
-    """Tell whether the memory-efficient kernel must get a dense call's bounds in its additive mask."""
+    """Tell whether the memory-efficient kernel must get causality and the window in its additive mask."""
     plain_causal = call.left is None and call.right == 0 and (call.q_offset == 0 or is_bottom_right(call))
     return is_banded(call) and (not plain_causal or bool(call.features & {"empty_rows", "mask", "bias"}))
 

@@ -1,7 +1,8 @@
 """`cudnn`: cuDNN's fused attention, through the graph API of nvidia-cudnn-frontend or else through torch.
 
-A cuDNN plan fixes every size and stride, and is slow to build. So a family of calls gets a few exact plans.
-After those the automatic choice looks elsewhere, and a forced call is padded to a bucket of lengths.
+A cuDNN plan fixes every size and stride, and is slow to build. So calls that differ only in sizes and strides
+(a family) get a budget of a few exact plans. Once that is spent, the automatic choice takes another backend,
+and a forced call has its lengths padded to powers of two (a bucket).
 """
 
 from collections.abc import Callable
@@ -90,7 +91,8 @@ def _choose(call: Call, t: Tensors, affords: Callable[[Problem], bool]) -> Probl
         return problem.padded(call, t)
     exact = problem.exact(call, t)
     if call.dropout_p:
-        # The mask depends on the plan's sizes, so the budget must not decide: checkpointing recomputes it.
+        # The dropout mask depends on the plan's sizes, and checkpointing must draw the same mask again.
+        # So the choice can't depend on how much of the budget is left.
         fits = all(length == problem.bucket(length) for length in (call.q_len, call.kv_len))
     else:
         fits = affords(exact)

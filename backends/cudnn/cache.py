@@ -11,7 +11,8 @@ from . import library
 from .graph import Graph
 from .problem import Family, Problem
 
-# A plan takes as long as thousands of calls. A model has few shapes in a family; decoding has no end of them.
+# Building a plan takes as long as thousands of calls. Training repeats a few shapes, but decoding has a new
+# key length at every step.
 EXACT_PLANS_PER_FAMILY = 4
 MAX_PLANS = 256
 MAX_FAMILIES = 1024

@@ -13,10 +13,10 @@ from .._core import new_lock
 from . import library
 from .problem import Problem, Sizes
 
-# The numbers by which a launch names its tensors.
+# The UIDs of the graph's tensors.
 Q, K, V, OUT, LSE, BIAS, SINKS, SEED, SEED_OFFSET, Q_LENS, KV_LENS = range(1, 12)
 D_Q, D_K, D_V, D_OUT, D_BIAS, D_SINKS = range(12, 18)
-# Added to a packed tensor's number, this names the offsets at which its sequences start.
+# A packed tensor's UID plus this is the UID of its ragged offsets.
 STARTS = 32
 
 # A CUDA graph holds a captured kernel's address, and cuDNN unloads the kernel with its plan.
@@ -34,7 +34,7 @@ def _release_graphs() -> None:
 class _Handles:
     """A GPU's cuDNN handles. Threads share them, since none can be created during a graph capture.
 
-    Planning has its own, so that it holds up no launch.
+    Building plans uses a handle of its own, so that it does not block other threads' launches.
     """
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from .._known_faults import Version, dotted
 from .._optional import first_line, is_absent, quietly, release
 
 _OLDEST_FRONTEND = (1, 22)
-# From here on torch itself prefers its cuDNN operators.
+# From this version of cuDNN on, torch itself prefers its cuDNN operators.
 _OLDEST_FOR_TORCH = (9, 15, 1)
 INSTALL = 'pip install "attn-dispatch[cudnn]"'
 _REINSTALL = "pip install --upgrade --force-reinstall --no-deps nvidia-cudnn-frontend"

@@ -1,6 +1,6 @@
 """What cuDNN's graphs can't express, and what its versions and architectures lack.
 
-cuDNN is asked as well, where there is a GPU. These rules also answer for one that is not there.
+Where there is a GPU, cuDNN itself is asked too. These rules let explain() answer without one.
 """
 
 import math

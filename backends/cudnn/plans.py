@@ -1,4 +1,4 @@
-"""Plans: each brings a call's tensors into the form that its problem fixes, and launches cuDNN."""
+"""Brings a call's tensors into the shapes and strides that a cuDNN plan was built for, and launches it."""
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ class DensePlan(_CudnnPlan):
         ):
             bound[number] = self._new(shape, strides)
         if problem.family.bias_grad:
-            # cuDNN skips the tiles that a band hides.
+            # cuDNN leaves unwritten the tiles that causality or a window hides.
             bound[g.D_BIAS] = _additive.zeros(bound[g.BIAS].shape, bound[g.BIAS].dtype, self._device)
         if t.sinks is not None:
             bound[g.D_SINKS] = torch.zeros_like(bound[g.SINKS])

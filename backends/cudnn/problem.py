@@ -9,7 +9,7 @@ from .. import _additive
 from .._core import Call, Tensors, dense_strides, is_aligned
 
 HEAD_DIM_MULTIPLE, ALIGNMENT = 8, 16
-# Buckets are powers of two. These floors leave few of them, and little to copy for short calls.
+# Padded sizes are powers of two. These minimums let short calls share one plan, for little copying.
 _LEAST_QUERIES, _LEAST_KEYS, _LEAST_SEQUENCES = 128, 512, 16
 
 Sizes = tuple[int, ...]
@@ -48,7 +48,7 @@ class Problem(NamedTuple):
     bias_shape: Sizes | None
     lengths: bool  # Whether each row's lengths are read at run time.
     padded: bool = False  # Whether tensors are copied into buffers of these sizes.
-    tokens: tuple[int, int] | None = None  # Bounds on all packed queries and keys, for backward's scratch.
+    tokens: tuple[int, int] | None = None  # Bounds on all packed queries and keys, for the workspace.
 
     @property
     def shapes(self) -> tuple[Sizes, ...]:
@@ -99,7 +99,7 @@ def family(call: Call, t: Tensors) -> Family:
 
 
 def exact(call: Call, t: Tensors) -> Problem:
-    """Describe a dense call as it is. The answer is the same before and after the core adapts its tensors."""
+    """Describe a dense call's exact sizes, with the strides it has once misaligned tensors are copied."""
     f = family(call, t)
     dense = [dense_strides(x, (*x.shape[:3], padded_dim(x.shape[3]))) for x in t[:3]]
     given = [_adapted_strides(tensor) for tensor in t[:3]]
@@ -116,9 +116,10 @@ def exact(call: Call, t: Tensors) -> Problem:
 
 def _needs_lengths(call: Call, f: Family) -> bool:
     """Tell whether cuDNN must be given lengths although they are just the tensors' sizes."""
-    # Only then does it let a band leave queries without keys.
+    # Without lengths, cuDNN refuses a causal mask or a window that leaves a query no key.
     may_empty_rows = call.q_len > call.kv_len and (f.bottom_right or f.left is not None)
-    # At these sizes backward otherwise leaves a tile's padding unmasked: NaN for an LSE below -88.
+    # Without them, its backward pass leaves a tile's padding unmasked at these sizes. The padding scores 0,
+    # so exp(0 - LSE) overflows for an LSE below -88.
     skips_a_mask = f.training and (call.kv_len % 128 == 64 or call.q_len == 1)
     return may_empty_rows or skips_a_mask
 
@@ -145,7 +146,8 @@ def packed(call: Call, t: Tensors) -> Problem:
     strides = list(dense)
     for index, (tensor, shape) in enumerate(zip(t[:3], problem.shapes, strict=False)):
         _, head, token, _ = _adapted_strides(tensor)
-        # A slice of a fused projection stays in place. Any other order would have the length in its strides.
+        # A slice of a fused QKV projection is read in place. In other layouts the strides depend on the
+        # number of tokens, so each would need a plan of its own.
         if (head == shape[3] or shape[1] == 1) and token > dense[index][2] and tensor.shape[2] > 1:
             strides[index] = (shape[2] * token, shape[3], token, 1)
     return problem._replace(strides=tuple(strides))

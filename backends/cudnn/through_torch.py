@@ -12,8 +12,8 @@ from .problem import Problem
 
 _FEATURES = frozenset({"causal", "gqa", "lse", "deterministic"})
 _WIDEST_HEAD = 128
-# torch's key for a plan leaves out the strides of the output's gradient, so a plan that another caller made
-# could misread ours. The key holds this rate's bits, which differ from those of their 0.0.
+# torch caches plans under a key that omits the strides of dO, so a plan that another caller built could
+# misread ours. The key does hold the dropout rate's bits, so a rate of -0.0 gives us plans of our own.
 _NO_DROPOUT = -0.0
 
 

@@ -26,10 +26,10 @@ _SUPPORT = Support(
     head_dim_multiple=32,
     alignment=16,
 )
-# From sm_120 on it has only mma.sync kernels, as `flash` does.
+# From sm_120 on it has only mma.sync kernels, which gain nothing over those of `flash`.
 _ARCHITECTURES = range(90, 120)
 _LATENT_PREFILL = (192, 128)
-# Its kernels differ by whether a sequence fits in one or two tiles, none of which is longer than this.
+# It compiles other kernels for sequences that fit in one or two tiles. None of those is longer than this.
 _LONGEST_SPECIAL = 512
 _UNCOMPILED = "can't compile during CUDA graph capture; run the call once before capturing"
 

@@ -14,7 +14,7 @@ _LATEST_ARGUMENTS = {"dlse", "learnable_sink"}
 
 
 class Library(NamedTuple):
-    # The passes under its autograd functions. Those would hide the LSE and the backward pass from a plan.
+    # Its private entry points. The public autograd functions would not let us run the backward pass apart.
     forward: Any = None
     backward: Any = None
     problem: str | None = None

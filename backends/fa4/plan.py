@@ -12,9 +12,9 @@ from . import library
 
 
 def band(call: Call) -> tuple[int | None, int | None] | None:
-    """Return the window's sides as seen from queries that line up with the last key, or None if it has none.
+    """Return the call's window for bottom-right alignment, or None if it can't be expressed that way.
 
-    Another offset moves both sides, and neither may pass the query.
+    Another q_offset shifts both sides of the window, and the kernels take no negative side.
     """
     if call.q_offset is None or (call.left is None and call.right is None):
         ahead = 0
@@ -29,7 +29,7 @@ def band(call: Call) -> tuple[int | None, int | None] | None:
 
 
 class _Rows(NamedTuple):
-    """Which tokens take part. Kernels leave the others' results unwritten, and multiply their keys by 0."""
+    """Marks the idle tokens. The kernels leave their results unwritten, and multiply their values by 0."""
 
     arguments: dict[str, Any]
     idle_queries: Tensor | None = None  # Both broadcast to (batch, head, length, dim).
@@ -65,9 +65,9 @@ class Fa4Plan(Plan):
             if lse is not None:
                 alone = -torch.inf if tensors.sinks is None else tensors.sinks.float()[:, None]
                 lse = torch.where(rows.idle_queries[..., 0], alone, lse)
-        if tensors.sinks is not None:  # It would leave such a head's output finite, and not normalised.
+        if tensors.sinks is not None:  # Under a NaN sink the kernel gives a finite, unnormalised output.
             out.masked_fill_(tensors.sinks.isnan()[:, None, None], torch.nan)
-        if lse is not None and "lse" in call.features:  # Its own hides a NaN among the scores.
+        if lse is not None and "lse" in call.features:  # The kernel's LSE hides a NaN among the scores.
             lse.masked_fill_(out[..., 0].isnan(), torch.nan)
         return out, lse, None
 

@@ -1,4 +1,4 @@
-"""Chunks of queries that each meet one set of keys, which their heads and rows read together."""
+"""Chunks in which all queries, heads and rows of the batch are multiplied with the same keys."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _CPU_CHUNK, _GPU_CHUNK = 2**21, 2**24
 
 
 def budget(span: Span) -> int:
-    """Return how many numbers each of a chunk's rows may hold."""
+    """Return how many elements a chunk may hold for each row of the batch."""
     rows: int = span.rows.stop - span.rows.start
     return (_CPU_CHUNK if span.tensors.q.is_cpu else _GPU_CHUNK) // rows
 
@@ -84,7 +84,7 @@ class DenseChunk:
 def dense_chunks(span: Span) -> Iterator[DenseChunk]:
     t = span.tensors
     k, v = dense_keys(span, t.k, t.k_scale), dense_keys(span, t.v, t.v_scale)
-    if t.kv_indices is not None:  # A probability of zero is not enough to cancel a NaN.
+    if t.kv_indices is not None:  # Masking the scores is not enough, since 0 * NaN is NaN.
         unused = _absent_from(t.kv_indices[span.rows].flatten(2), span.keys)[..., None]
         k, v = k.masked_fill(unused, 0), v.masked_fill(unused, 0)
     for queries, keys in chunks_of(span, may_gather=t.kv_indices is None):
@@ -117,7 +117,7 @@ def unlisted(span: Span, queries: slice, keys: slice) -> Tensor | None:
 
 
 def _absent_from(lists: Tensor, keys: slice) -> Tensor:
-    # Indices on either side of these keys land in a spare column there.
+    # Indices outside this range of keys land in a spare column at either end.
     columns = lists.long().clamp(keys.start - 1, keys.stop) - (keys.start - 1)
     absent = lists.new_ones((*lists.shape[:-1], keys.stop - keys.start + 2), dtype=torch.bool)
     return absent.scatter_(-1, columns, False)[..., 1:-1]

@@ -32,7 +32,7 @@ class DifferentiableChunk(Chunk):
 
     def attend(self, parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
         q, k, v = parts["q"], parts["k"], parts["v"]
-        if self.span.padding is not None:  # A probability of zero is not enough to cancel a NaN.
+        if self.span.padding is not None:  # Masking the scores is not enough, since 0 * NaN is NaN.
             k, v = (x.masked_fill(self.span.padding[..., self.keys].mT, 0) for x in (k, v))
         others = unlisted(self.span, self.queries, self.keys)
         if others is not None:

@@ -30,7 +30,7 @@ def listed_chunks(span: Span, indices: Tensor) -> Iterator["ListedChunk"]:
 
 
 class ListedChunk:
-    """A DenseChunk's twin, whose `k` and `v` are (rows, Hkv, queries, listed, dim)."""
+    """It has DenseChunk's methods, but its `k` and `v` are (rows, Hkv, queries, listed, dim)."""
 
     def __init__(self, span: Span, queries: slice, given: Tensor) -> None:
         self.span, self.queries = span, queries
@@ -40,7 +40,7 @@ class ListedChunk:
         self._absent = self._indices != given
         if span.padding is not None:
             self._absent |= _picked(span.padding, self._in_span)
-        # A probability of zero is not enough to cancel a NaN.
+        # Masking the scores is not enough, since 0 * NaN is NaN.
         self.k, self.v = (
             dequantized(self._gathered, values, scale, dtype).masked_fill_(self._absent[..., None], 0)
             for values, scale in ((t.k, t.k_scale), (t.v, t.v_scale))
@@ -96,7 +96,7 @@ class ListedChunk:
             add_at(rows[..., None], places, d_scores[..., None], self._in_order())
 
     def _in_order(self) -> bool:
-        """index_add_ keeps its order on a CPU, and index_put_ elsewhere."""
+        """Tell whether to add with index_put_, since index_add_ is deterministic only on a CPU."""
         return "deterministic" in self.span.call.features and not self._indices.is_cpu
 
 

@@ -1,4 +1,4 @@
-"""The forward pass's three sums: as torch does them, or with the same bits in any order.
+"""The forward pass's three reductions: as torch does them, or exactly, for batch-invariant results.
 
 torch and its BLAS libraries choose the order of a sum by the shapes, the strides and the threads, and
 rounding follows the order. So ExactSums leaves them nothing to round. It cuts each factor into pieces that
@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-# Of a piece of K and of V. The queries and the weights get the rest of float64's.
+# The bits in a piece of K and of V. A piece of Q or of P gets what is left of float64's significand.
 _KEY_BITS, _VALUE_BITS, _FLOAT64_BITS = 24, 20, 53
-# By the size of the call's dtype. Each piece holds what those before it rounded away.
+# The number of pieces, by the bytes in the call's dtype. Each holds what those before it rounded away.
 _PIECES = {2: 1, 4: 2, 8: 3}
-# A row's size is summed in steps this fine, which is exact for up to 2**32 numbers.
+# A row's magnitudes are rounded up to this share of the largest, so that up to 2**32 of them add exactly.
 _SIZE_STEP = 2.0**-20
 _EXPONENT_FIELD = 0x7FF << 52
 _TINY = torch.finfo(torch.float64).tiny
@@ -54,7 +54,7 @@ class ExactSums(Sums):
         return self._product(scaled, pieces, _VALUE_BITS).add_(0.0).to(weights.dtype)
 
     def _by_key(self, x: Tensor, bits: int) -> tuple[Tensor, list[Tensor]]:
-        """Return each key's unit, and pieces of at most 2**bits. Each counts in 2**-bits of the last."""
+        """Return each key's unit, and pieces up to 2**bits, each 2**bits times finer than the last."""
         units = _power_of_two(x.abs().amax(-1, keepdim=True).double()) * 2.0 ** (1 - bits)
         rest = (x / units).nan_to_num_(0, 0, 0)
         pieces = [rest.round()]
@@ -88,5 +88,5 @@ class ExactSums(Sums):
 
 
 def _power_of_two(x: Tensor) -> Tensor:
-    """Round down to one. NaN becomes infinity."""
+    """Round down to a power of two. NaN becomes infinity."""
     return (x.view(torch.int64) & _EXPONENT_FIELD).view(torch.float64)

@@ -23,7 +23,7 @@ SUPPORT = Support(
 )
 
 _MASK_ELEMENTS = 2**23  # In one chunk.
-_WIDEST_VECTOR = 64  # Scores, on any CPU.
+_WIDEST_VECTOR = 64  # No CPU's SIMD register holds more scores.
 
 _kernel = torch._scaled_dot_product_flash_attention_for_cpu
 

@@ -1,4 +1,4 @@
-"""torch's FlashAttention-2 and memory-efficient CUDA kernels. The `cudnn` backend covers its third."""
+"""torch's FlashAttention-2 and memory-efficient CUDA kernels. Its cuDNN kernel is in `cudnn`."""
 
 import functools
 
@@ -71,7 +71,7 @@ def _in_chunks(call: Call) -> bool:
 class _FlashPlan(Plan):
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._causal = call.right == 0  # At this level, aligned with the last key.
+        self._causal = call.right == 0  # This operator aligns its causal mask bottom-right.
         self._options = {"scale": call.scale}
         self._windowed = "window" in call.features
         if self._windowed:

@@ -1,6 +1,6 @@
-"""torch's own choice of kernel, on devices whose kernels have no operators that we know.
+"""torch's public SDPA, for ROCm, XPU, MPS and other devices whose private operators we do not call.
 
-That gives no LSE and no backward operator, so a backward pass computes the output again under autograd.
+It returns no LSE and has no separate backward operator, so a backward pass recomputes it under autograd.
 """
 
 import functools
@@ -86,7 +86,7 @@ class _TorchPlan(Plan):
             # Kernels differ in what they give a query that sees no key, so they never meet one.
             keyless = additive.amax(3, keepdim=True) == -torch.inf
             additive = additive.masked_fill(keyless, 0)
-        # Not all of these kernels know grouped heads. A single query's can pass for queries of one head.
+        # Not all of these kernels support GQA. With a single query, a group's heads can pass as queries.
         group = call.heads // call.kv_heads
         if call.q_len == 1 and call.right is None and (additive is None or additive.shape[1] == 1):
             q = q.reshape(-1, call.kv_heads, group, call.head_dim)

@@ -1,6 +1,6 @@
-"""Padding and bands for a GPU kernel that takes only a mask: a chunk of queries at a time, with their keys.
+"""Serves padding and windows with a GPU kernel that takes only a mask, a chunk of queries at a time.
 
-The mask stays small, and keys outside a chunk's band are never read. Nothing waits for the GPU.
+The mask stays small, and keys outside a chunk's windows are never read. Nothing waits for the GPU.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from .._core import Call, Gradients, Plan, Tensors, dense_strides, unexpanded
 from .._spans import Span, spans
 from .chunks import chunks
 
-# Fewer would skip more keys, but take the host longer to launch than the GPU to compute.
+# Smaller chunks would skip more keys, but take the host longer to launch than the GPU to compute.
 CHUNK_QUERIES = 1024
 
 

@@ -1,4 +1,4 @@
-"""Dense calls: a structured mask where the operator has one, else an additive tensor."""
+"""Dense calls, through one of xformers' AttentionBias classes or else an additive tensor."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ from .._optional import first_line, is_absent, quietly, release
 # Earlier releases are compiled for one torch. Beside another they import, and then refuse every call.
 _OLDEST = (0, 0, 36)
 _INSTALL = 'pip install "attn-dispatch[xformers]" (it upgrades a torch older than 2.10)'
-# mslk takes any package named flash_attn for flash-attn 2.
+# mslk, which holds xformers' attention, assumes that any package named flash_attn is flash-attn 2.
 _BESIDE_FA4 = "does not load beside FlashAttention-4 without flash-attn 2: pip uninstall flash-attn-4"
 
 

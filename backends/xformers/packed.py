@@ -15,7 +15,7 @@ from .operators import Operators
 class PackedPlan(Plan):
     def __init__(self, call: Call, tensors: Tensors, flash: bool) -> None:
         self._call, self._flash = call, flash
-        # With a maximum of 1, FlashAttention assumes that every sequence has exactly one query.
+        # With max_seqlen_q of 1, FlashAttention assumes that every sequence has exactly one query.
         self._longest = max(call.q_len, 2) if flash else call.q_len, call.kv_len
         self._operators = Operators(call, flash)
         self._operators.check(tensors, self._mask(*self._boundaries(tensors)))
