@@ -1,4 +1,5 @@
-// Products with 8-bit keys and values, which are dequantised in registers, exactly and without their scales.
+// Half-precision products with an 8-bit KV cache. Its bytes are converted in registers, which is exact, and
+// the cache's scales are applied separately, to the scores and the weights.
 //
 // ldmatrix hands each lane four adjacent bytes. Taking the even ones and then the odd ones costs least, and
 // only permutes the head dim: the queries are loaded in that order, and the output is read in it.
@@ -28,24 +29,25 @@ DEVICE u32 dequantize_pair(u32 bytes) {
     const u32 halves = float8_to_halves(__byte_perm(bytes, 0, kEvenThenOdd) >> 16 * kOdd);
     return kHalf ? halves : pack<Element>(to_float(Half{u16(halves)}), to_float(Half{u16(halves >> 16)}));
   } else {
-    // The fields move into place, and a power of two mends the exponent's bias: 2^8 or 2^120.
+    // Shift the sign, exponent and mantissa into place, and correct the exponent's bias with 2^8 or 2^120.
     const u32 high = kOdd ? bytes : bytes << 8;
     const u32 fields = (high & 0x8000 * kBoth) | (high & 0x7f00 * kBoth) >> (kHalf ? 1 : 4);
     const u32 values = fma_pair<Element>(fields, (kHalf ? 0x5c00 : 0x7b80) * kBoth, 0x8000 * kBoth);
-    // That reads a NaN as 480, one step past the largest number. It alone overflows under this factor, and
-    // infinity times zero is NaN again.
+    // That turns float8's NaN into 480, one step past its largest number. To restore it, multiply by a factor
+    // under which only 480 overflows, and add that product times zero.
     return fma_pair<Element>(fma_pair<Element>(values, (kHalf ? 0x5880 : 0x7b10) * kBoth, 0), 0, values);
   }
 }
 
-// Which column of the output a lane's column c holds, with values of any type.
+// Which column of the output a lane's column c holds. Only an 8-bit cache permutes them.
 DEVICE int output_column(int c) {
   return kQuantized ? c / 4 * 16 + 2 * lane_column() + c % 2 * 2 + c / 2 % 2 : lane_column(c);
 }
 // A lane's columns c and c + kOutputPartner are neighbours in the output, if c lacks that bit.
 constexpr int kOutputPartner = kQuantized ? 2 : 1;
 
-// Puts a key's scale in shared memory as a float, or zero; asynchronously if it is stored as one.
+// Copies a key's scale to shared memory as a float, or 0 if it is not valid. A float32 scale is copied
+// asynchronously.
 template <class Source>
 DEVICE void copy_scale(u32 destination, const Source& source, KeyPlace place, bool valid) {
   if (source.scale_dtype() == kFloat32) {
@@ -100,8 +102,8 @@ DEVICE void multiply_add_values(Accumulator<kRows, kWidth>& output, const Fragme
   });
 }
 
-// The values' scales go into the weights. float16 has too little range for that, so there they are taken
-// relative to the largest so far, and the output carries that unit.
+// Multiplies the weights by V's per-token scales. In float16 the products could underflow, so there the
+// scales are divided by the largest one so far, and the caller multiplies the final output by unit().
 class ValueUnit {
  public:
   template <class Weights, class Output>

@@ -6,13 +6,14 @@
 
 namespace ad {
 
-// Takes stored scores to base-2 exponents.
+// The factor from the scores that a kernel holds, usually the unscaled q.k, to base-2 exponents.
 DEVICE float exponent_scale(const Problem& s) { return score_unit(s) * kLog2E; }
 
-// What a finished row saves. Backward takes probabilities from the first two, kept apart because one LSE
-// can't hold both when scores are huge, as under a bias of finfo.min.
+// A finished row's statistics. The backward pass recomputes P from the row maximum (`reference`) and the log
+// of the row sum. They are kept apart because, when scores are huge, as under a bias of finfo.min, adding
+// them into one LSE would round the second away.
 struct RowTotals {
-  float reference;  // In stored units.
+  float reference;  // Before exponent_scale() is applied.
   float log2_sum;
   float lse;
   float normalizer;  // Turns the sum of weighted values into the output.
@@ -20,8 +21,9 @@ struct RowTotals {
   DEVICE void save(const Outputs& outputs, const Problem& s, int batch, int head, int row) const {
     if (outputs.lse) outputs.lse[offset_of(s.lse, batch, head, row)] = lse;
     if (outputs.saved.data) {
-      // A small reference goes into the sum, whose rounding then stays far below half precision's. Where all
-      // of a tile's do, a backward kernel need not read them.
+      // A small reference is added into log2_sum, and saved as 0. The rounding error of that is far below
+      // half precision's, and a backward kernel can skip the subtraction for a tile whose references are all
+      // 0.
       constexpr float kSmall = 256;
       const bool folds = sizeof(Element) == 2 && fabsf(reference * exponent_scale(s)) < kSmall;
       const SavedRows saved(outputs.saved, s, batch, head);
@@ -55,7 +57,7 @@ struct RowSoftmax {
   // negligible, and the accumulators can't overflow.
   static constexpr float kFaint = -2, kDropMargin = 2, kLargeSum = 1 << 24;
   static constexpr float kHuge = 1 << 20;
-  // A finite maximum, under which parts with no keys get a factor of zero.
+  // A finite stand-in for -inf as the maximum of splits, so that an empty split gets a factor of 0, not NaN.
   static constexpr float kLowest = -0x1.fffffep127f;
 
   float reference = -infinity();
@@ -96,7 +98,7 @@ struct RowSoftmax {
     return factor;
   }
 
-  // For the rest, `sum` must by now cover the whole row.
+  // This and finish() need `sum` to be the whole row's, not one lane's.
   DEVICE float normalizer() const { return sum == 0 ? 0 : __fdividef(1, sum); }
 
   // `excess` is the log2 of the factor by which the weights exceed exp(score - reference).
@@ -117,8 +119,8 @@ struct RowSoftmax {
   static DEVICE float log2_of(float x) { return sizeof(Element) == 2 ? __log2f(x) : log2f(x); }
 };
 
-// When one row's reference must move, all of the warp's do, which saves later moves. With kRowsApart they
-// don't, and a row's bits depend on no other.
+// When one row's reference must move, all rows of the warp update theirs, which saves later rescaling. With
+// kRowsApart only that row does, so that its result is bitwise independent of the other rows.
 template <class Scores, bool kRowsApart = false>
 class OnlineSoftmax {
  public:
@@ -150,7 +152,8 @@ class OnlineSoftmax {
 
   // The same, for a kernel with registers to keep the scores beside their packed weights. It skips the search
   // for maxima: it takes the weights against the old references, and starts over if their sum overflows.
-  // With kMayClimb, it then searches until a tile leaves the references where they are.
+  // kMayClimb is for scores that may keep rising, as under ALiBi: after an overflow it goes back to searching
+  // for maxima, until a tile leaves the references where they are.
   template <bool kMayClimb, class Weights, class Rescale>
   DEVICE void update_speculatively(Scores& scores, Weights& packed, Rescale rescale) {
     constexpr float kLargestSum = 1 << 13;
@@ -177,8 +180,8 @@ class OnlineSoftmax {
     for (int r = 0; r < kLaneRows; ++r) row_[r].sum += sum[r];
   }
 
-  // For a kernel that makes its own weights. It gives the lane's maxima, adds its sums to row(), and may do
-  // so only while the rows are settled and no maximum is huge, since it subtracts no pivot.
+  // For a kernel that computes the weights itself. It passes the lane's row maxima here, and adds the
+  // weights' sums to row(). No pivot is subtracted, so is_settled() must hold, and no maximum may be huge.
   template <class Rescale>
   DEVICE void follow_maxima(const float (&top)[kLaneRows], Rescale rescale) {
     follow_maxima(top, rescale, [] {});
