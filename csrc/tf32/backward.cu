@@ -115,13 +115,7 @@ DEVICE void add_to_queries(const Rows<float>& d_q, int queries, const Shared& sh
   sum.scale(scale);
   sum.each_run([&](int row, int step, auto run) {
     if (query + row >= queries || (kHeadDim % kColumns != 0 && column + step >= kHeadDim)) return;
-    float* target = d_q[query + row] + column + step;
-    if constexpr (QuerySums::kVectorAtomics && sizeof run == kChunkBytes) {
-      reduce_add(target, run.at);
-    } else {
-#pragma unroll
-      for (const float x : run.at) reduce_add(target++, x);
-    }
+    reduce_add<sizeof run / sizeof(float)>(d_q[query + row] + column + step, run.at);
   });
 }
 

@@ -33,6 +33,7 @@ TORCH_KERNELS = {
     "bounds of its own": lambda call: "bias_grad" in call.features and padded(call),
 }
 OUR_KERNELS = {"in no fixed order": lambda call: {"captured_grad", "deterministic"} <= call.features}
+SHORT_SEQUENCES = {"rows of workspace": lambda call: "packed" in call.features and call.batch > 500}
 EXPECTED = {
     "fp32": OUR_KERNELS,
     "flash": OUR_KERNELS
@@ -44,8 +45,11 @@ EXPECTED = {
         ),
     },
     "sdpa": TORCH_KERNELS,
-    "xformers": TORCH_KERNELS | {"packed": lambda call: "packed" in call.features and banded(call)},
-    "fa4": {
+    "xformers": TORCH_KERNELS
+    | SHORT_SEQUENCES
+    | {"packed": lambda call: "packed" in call.features and banded(call)},
+    "fa4": SHORT_SEQUENCES
+    | {
         "at most 65535 rows": is_huge,
         "with 32 bits": TORCH_KERNELS["with 32 bits"],
         "on Blackwell": lambda call: max(call.head_dim, call.value_dim) > 128,
