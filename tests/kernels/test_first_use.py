@@ -128,7 +128,7 @@ def test_8_bit_products_are_checked_with_their_own_tolerance(gpu, broken, monkey
     with pytest.raises(first_use.WrongResultError, match="quantize") if broken else contextlib.nullcontext():
         attn_dispatch.attention(**arguments, precision="8bit", backend="flash")
     assert gpu.checks == 1
-    assert all(dict(variant.defines)["EIGHT_BIT"] for variant in gpu.loaded)
+    assert all(dict(v.defines)["EIGHT_BIT"] or "EXACT_FALLBACK" in dict(v.defines) for v in gpu.loaded)
 
 
 def test_check_stays_out_of_the_callers_checkpoint(gpu):

@@ -33,4 +33,5 @@ def test_each_fitted_tile(target, monkeypatch, q_len, kv_len, dim, precision, gr
     gainful = {usual: (three, 2) for usual, (three, _) in forward_tiles.THREE_GROUPS.items()}
     monkeypatch.setattr(forward_tiles, "THREE_GROUPS", gainful)
     target.check(qkv(1, 1, q_len, kv_len, dim, grad=False) | {"precision": precision})
-    assert chosen[-1][:2] == (groups, keys)
+    # An 8-bit call also plans an exact kernel, for the heads that 8 bits cannot hold.
+    assert [tile for tile in chosen if tile.int8_keys == (precision == "8bit")][-1][:2] == (groups, keys)
