@@ -48,8 +48,8 @@ class Ring:
         extremes = torch.stack([mean, -mean])
         if self.shards.size > 1:
             dist.all_reduce(extremes, dist.ReduceOp.MIN, self.shards.group)
-        positive, negative = extremes.clamp_(min=0)
-        return (positive - negative).to(k.dtype)
+        extremes.clamp_(min=0)
+        return (extremes[0] - extremes[1]).to(k.dtype)
 
     def _planned(self, block: Block, q: Tensor, k: Tensor, v: Tensor) -> Block:
         tensors, options = block.tensors(q, k, v), block.options

@@ -104,7 +104,7 @@ def _in_visible_blocks(span: Span, blocks: Tensor, queries: slice, may_gather: b
     first, last = int(columns[0]), int(columns[-1])
     if not may_gather or len(columns) == last + 1 - first:
         return slice(max(first * width - origin, keys.start), min((last + 1) * width - origin, keys.stop))
-    places = columns * width + torch.arange(-origin, width - origin, device=blocks.device)
+    places: Tensor = columns * width + torch.arange(-origin, width - origin, device=blocks.device)
     return places[(places >= keys.start) & (places < keys.stop)]
 
 

@@ -165,7 +165,7 @@ def test_a_backward_pass_that_does_not_compile_falls_back_in_time(target, monkey
     monkeypatch.setattr(library, "load", lambda: library.Library(forward, None))
     arguments = qkv(1, 2, 8)
     with (
-        attn_dispatch.configure(priority=["fa4"], on_error="fallback"),
+        attn_dispatch.configure(priority=["fa4"], disable=["flash", "fp32", "sdpa"], on_error="fallback"),
         pytest.warns(RuntimeWarning, match="fa4"),
     ):
         out = attn_dispatch.attention(**arguments)

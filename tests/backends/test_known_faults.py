@@ -91,3 +91,8 @@ def test_additive_mask_bounds_finfo_min_and_changes_nothing_else(dtype, keys):
     assert built.stride(2) == 16
     assert (built[..., 0] == -(2.0**126)).all()
     assert torch.equal(built[..., 1:], bias[..., 1:])
+
+
+def test_a_bias_that_is_constant_in_each_row_gets_none_of_the_kernels_rounding_error():
+    d_scores, bias = torch.randn(2, 2, 3, 16).to(BF16), torch.randn(1, 2, 3, 1).to(BF16)
+    assert torch.equal(_additive.bias_gradient(d_scores, bias), torch.zeros_like(bias))
