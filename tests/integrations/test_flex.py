@@ -63,6 +63,18 @@ def test_the_lse_and_gradients_are_those_of_torchs_dense_mask(inputs):
     assert_close(*(torch.autograd.grad(x.square().sum(), inputs) for x in (out, expected)))
 
 
+def test_it_compiles_to_one_graph_with_gradients(inputs):
+    leaves, mask = [x.requires_grad_() for x in inputs], block_mask()
+
+    def trained(function):
+        out = function(*leaves, score_mod, mask, enable_gqa=True)
+        return out, torch.autograd.grad(out.square().sum(), leaves)
+
+    torch.compiler.reset()
+    compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+    assert_close(trained(compiled), trained(flex_attention))
+
+
 def test_listed_blocks_hide_the_others_with_no_mask_mod(inputs):
     counts, indices = torch.tensor([[[1, 2]]]).int(), torch.tensor([[[[2, 0, 1], [0, 1, 2]]]]).int()
     mask = flex.BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=20, seq_lengths=(37, 50))
