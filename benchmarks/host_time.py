@@ -4,6 +4,7 @@ python benchmarks/host_time.py [BACKEND ...]
 """
 
 import argparse
+import contextlib
 import statistics
 import time
 from functools import partial
@@ -11,7 +12,7 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
-from attn_dispatch import AttnDispatchError, attention, scaled_dot_product_attention
+from attn_dispatch import AttnDispatchError, attention, patch_model, patch_sdpa, scaled_dot_product_attention
 
 ROUNDS, CALLS = 21, 200
 DEVICE, DTYPE = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
@@ -48,6 +49,31 @@ WAYS = {
 }
 
 
+class Layer(torch.nn.Module):
+    def forward(self, q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+
+def patches():
+    """The other ways into the patch. A patch affects every call, so each round sets it up anew."""
+    layer, other, tensors = Layer(), Layer(), inputs(2, 4, 64)
+    cases = {
+        "torch SDPA": (contextlib.nullcontext, torch_sdpa),
+        "imported before patch_sdpa()": (patch_sdpa, torch_sdpa),
+        "a module": (contextlib.nullcontext, layer),
+        "under patch_sdpa()": (patch_sdpa, layer),
+        "under patch_model()": (partial(patch_model, layer), layer),
+        "beside a patched model": (partial(patch_model, other), layer),
+    }
+    times = {name: [] for name in cases}
+    for _ in range(ROUNDS + 1):
+        for name, (block, function) in cases.items():
+            with block():
+                times[name].append(microseconds(partial(function, *tensors)))
+    for name, rounds in times.items():
+        print(f"{name:29}{statistics.median(rounds[1:]):11.1f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backends", nargs="*", help="also time these, forced")
@@ -71,6 +97,7 @@ def main():
     for name, function in functions.items():
         call = partial(attention, *inputs(2, 4, 64), **{name: function})
         print(f"{name:14} {'':12} {statistics.median(microseconds(call) for _ in range(ROUNDS)):12.1f}")
+    patches()
 
 
 if __name__ == "__main__":

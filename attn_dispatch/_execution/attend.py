@@ -33,6 +33,7 @@ _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN_SCALARS = frozenset({type(None), bool, int, float, str})
 _PLACES = {name: Tensors._fields.index(name) for name, row in ARGUMENTS.items() if row.tensor}
 _SEED = Tensors._fields.index("seed")
+_SETTINGS = Options._fields.index("settings")  # Older Dynamo can't follow _replace().
 _ABSENT: tuple[Tensor | None, ...] = (None,) * (len(Tensors._fields) - 3)
 
 _deterministic_algorithms = torch._C._get_deterministic_algorithms
@@ -139,7 +140,7 @@ def _through_operator(tensors: Tensors, options: Options) -> Any:
     else:
         validate(tensors, options)
     if scope.model not in (None, "{}"):  # The graph may run outside the module's forward().
-        options = options._replace(settings=scope.model)
+        options = Options(*[scope.model if i == _SETTINGS else x for i, x in enumerate(options)])
     tensors = _with_seed(tensors) if options.dropout_p else tensors
     results: Sequence[Tensor]
     if is_exporting_to_onnx():

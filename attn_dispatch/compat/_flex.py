@@ -47,7 +47,7 @@ def flex_attention(
         return_lse = return_aux.lse
     options = {"score_mod": score_mod, "scale": scale, "q_offset": 0, "return_lse": return_lse}
     if block_mask is not None:
-        options |= _restrictions(block_mask, query.shape[2], key.shape[2])
+        options.update(_restrictions(block_mask, query.shape[2], key.shape[2]))
     result = attend(query, key, value, options)
     if return_aux is None:
         return result
@@ -70,7 +70,7 @@ def _restrictions(mask: "BlockMask", q_len: int, kv_len: int) -> dict[str, Any]:
     blocks = _as_grid(mask.kv_num_blocks, mask.kv_indices, columns)
     if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
         blocks = blocks | _as_grid(mask.full_kv_num_blocks, mask.full_kv_indices, columns)
-    return options | {"block_mask": blocks, "block_size": mask.BLOCK_SIZE}
+    return {**options, "block_mask": blocks, "block_size": mask.BLOCK_SIZE}
 
 
 def _as_grid(counts: Tensor, indices: Tensor, columns: int) -> Tensor:

@@ -120,6 +120,10 @@ def test_fx_traces_arguments_that_are_symbolic():
     def attend(q, mask, rate, causal):
         return F.scaled_dot_product_attention(q, q, q, mask, rate, causal, scale=q.shape[-1] ** -1)
 
+    try:
+        torch.fx.symbolic_trace(attend)
+    except TypeError:
+        pytest.skip("this torch can't trace them even without the patch")
     q = torch.randn(1, 2, 3, 4)
     with patch_sdpa():
         graph = torch.fx.symbolic_trace(attend)

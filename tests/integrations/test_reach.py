@@ -66,10 +66,12 @@ CALLERS = {
 def test_callers_of_the_operator(caller, device):
     x = torch.randn(2, 3, 9, 16, device=device)
     expected, function = trained(early, x), CALLERS[caller](x)
-    with patch_sdpa(), counted(2):
+    with patch_sdpa(), counted(1):
         assert_near(trained(function, x), expected)
-        with torch.inference_mode():
-            assert_near(function(x.clone()), expected[0])
+    # In inference mode, older compilers take the operator apart before any kernel of ours sees it.
+    is_exempt = caller == "compiled" and torch.__version__ < "2.13"
+    with patch_sdpa(), contextlib.nullcontext() if is_exempt else counted(1), torch.inference_mode():
+        assert_near(function(x.clone()), expected[0])
     with counted(0):
         early(x)
 

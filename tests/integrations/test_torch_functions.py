@@ -126,8 +126,9 @@ def test_flex_attention_is_served_unless_only_torch_can(compiled):
             score = score + slope * j * 0.01
         return score
 
+    whole = torch.__version__ >= "2.8"  # Earlier, Dynamo breaks the graph at an exception class of ours.
     function = (
-        torch.compile(flex_attention, backend="aot_eager", fullgraph=True) if compiled else flex_attention
+        torch.compile(flex_attention, backend="aot_eager", fullgraph=whole) if compiled else flex_attention
     )
     for score_mod, calls in ((tilted, 1), (captures_too_many, 0)):
         with patch_sdpa(), counted(0):
