@@ -62,7 +62,9 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return out, lse.contiguous(), no_saved, no_token
     if saved is None or route.own_plan is None:  # A graph expects the same form from every backend.
         given, saved = saved, out.new_empty_strided(*_statistics_shapes(tensors, options)[1], dtype=dtype)
-        saved[:STATISTICS] = 0 if given is None else given
+        saved.zero_()  # Tools that compare a graph's results, such as opcheck, read all of it.
+        if given is not None:
+            saved[:STATISTICS] = given
     return out, lse.contiguous(), saved, issue_token(out, route.settings, route.backend)
 
 
