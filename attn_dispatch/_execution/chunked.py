@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._contract.arguments import CAPTURED
 from .._contract.errors import UnsupportedError
 from .._contract.layout import to_canonical
 from .._selection import registry
@@ -30,7 +31,8 @@ def in_chunks(derivative: Derivative, inputs: Sequence[Tensor]) -> list[Tensor]:
 
     def part(chunk: Chunk, name: str, x: Tensor) -> Any:
         is_variable = name in VARIABLES and x.is_floating_point()
-        return chunk.cut(name, canonical(name, x)).to(dtype).requires_grad_() if is_variable else None
+        wide = torch.promote_types(x.dtype, dtype) if is_variable and name in CAPTURED else dtype
+        return chunk.cut(name, canonical(name, x)).to(wide).requires_grad_() if is_variable else None
 
     out, lse, *rest = derivative.residuals(inputs)
     likes = [{**t._asdict(), "out": out, "lse": lse}[name] for name in derivative.outputs]

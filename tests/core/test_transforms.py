@@ -185,3 +185,15 @@ def test_second_derivatives_take_linear_memory():
     with Largest() as largest:
         penalty(attention, torch.randn(3, 1, 1, length, 2))
     assert length < largest.elements < length**2 / 4
+
+
+def test_forward_mode_reads_a_float64_table_unrounded():
+    (q, k, v), steps = torch.randn(3, 1, 1, 4, 8), torch.arange(4, dtype=torch.float64)
+
+    def tangent(time):
+        def attend(q):
+            return attention(q, k, v, score_mod=lambda score, b, h, p, j: score - (time[p] - time[j]))
+
+        return torch.func.jvp(attend, (q,), (q,))[1]
+
+    torch.testing.assert_close(tangent(steps + 1.7e9), tangent(steps))
