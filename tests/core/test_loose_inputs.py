@@ -95,7 +95,7 @@ def test_drop_ins():
 def test_compiled():
     torch.compiler.reset()
     function = torch.compile(attention, backend="aot_eager")
-    loose = function(**DENSE, scale=torch.tensor(0.25), window=[2.0, 0], causal=np.True_)
+    loose = function(**DENSE, scale=torch.tensor(0.25), window=[2.0, 0], causal=np.int64(1))
     assert_close(loose, attention(**DENSE, scale=0.25, window=(2, 0)))
 
 
