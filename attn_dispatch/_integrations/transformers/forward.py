@@ -1,4 +1,4 @@
-"""The attention function. It runs once per layer, so it is short and never waits for the device."""
+"""The attention function. It runs once per layer, so it is short, and only the first may wait for the GPU."""
 
 from typing import Any, NoReturn
 
@@ -11,7 +11,8 @@ from ..._contract.reference import listed_keys
 from ..._execution.attend import attend
 from ..._execution.weights import attention_weights
 from .batching import attend_to_requests
-from .structure import LazyMask, Structure
+from .packing import packed_by_positions
+from .structure import LazyMask, Structure, structure_of
 
 # These, and whatever loaded models add.
 REFUSED_ARGUMENTS = {"block_indices", "head_mask", "block_table"}
@@ -65,11 +66,12 @@ def attention_forward(
         batch, query = k_batch, query.expand(k_batch, -1, -1, -1)
     sizes = (batch, q_len, kv_len)
     bias = position_bias
+    origin, intact = (None, False) if attention_mask is None else structure_of(attention_mask)
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        s = _without_mask(sizes, bool(causal), sliding_window)
-    elif (attached := _attached(attention_mask)) is not None and attached.sizes == sizes:
-        s = attached
+        s = origin = _without_mask(sizes, bool(causal), sliding_window)
+    elif origin is not None and intact and origin.sizes == sizes:
+        s = origin
         if s.mask_mod is not None and (cu_seq_lens_q is not None or type(query).__name__ == "DTensor"):
             s = s.without_function(query.device)
     else:
@@ -91,6 +93,8 @@ def attention_forward(
             None if isinstance(max_length_q, Tensor) else max_length_q,
             None if isinstance(max_length_k, Tensor) else max_length_k,
         )
+    elif q_len > 1 and batch == 1 and origin is not None:
+        s = packed_by_positions(s, origin, kwargs.get("position_ids"), module, query)
     if indices is not None:
         s = _with_lists(s, indices[:, None] if indices.dim() == 3 else indices, query, key, options)
     # GPT-2, OPT, SAM and others don't pass `output_attentions` this far, so ask what is being recorded.
@@ -136,7 +140,7 @@ def _with_lists(
     mask = listed_keys(lists, kv_len)
     if lists.shape[1] > 1:
         mask = mask.repeat_interleave(query.shape[1] // lists.shape[1], 1)
-    return s._replace(mask=mask if s.mask is None else mask & s.mask)
+    return s.but(mask=mask if s.mask is None else mask & s.mask)
 
 
 def _weights(
@@ -148,19 +152,12 @@ def _weights(
     return attention_weights(query, key, **options)
 
 
-def _attached(mask: Tensor) -> Structure | None:
-    """Return the structure that create_mask gave this very tensor, unless its values may have changed."""
-    if isinstance(mask, LazyMask):
-        return mask.structure if mask.built is None else None
-    return getattr(mask, "structure", None)
-
-
 def _without_mask(sizes: tuple[int, int, int], causal: bool, sliding_window: int | None) -> Structure:
     """Follow SDPA's convention: several queries begin at key 0, as at a static cache's prefill."""
     reach = sliding_window - 1 if sliding_window else None
     if not causal and reach is None:
-        return Structure(sizes)
-    return Structure(sizes, causal, (reach, reach), sizes[2] - 1 if sizes[1] == 1 else 0)
+        return Structure(sizes, packable=True)
+    return Structure(sizes, causal, (reach, reach), sizes[2] - 1 if sizes[1] == 1 else 0, packable=True)
 
 
 def _of_rank_4(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from transformers.utils.import_utils import is_tracing  # type: ignore[import-no
 
 from ..._contract.device import describe_device
 from ..._selection.settings import get_config
-from .structure import LazyMask, Structure
+from .structure import Structure, as_mask
 
 # Where bounds beat a mask of keys. torch's fused CPU kernel takes only the mask.
 BOUNDED_DEVICES = ("cuda",)
@@ -63,7 +63,7 @@ def create_mask(
         pattern is None
         and kwargs.get("use_vmap") is False
         and not fixed_form
-        and _suits_function(sizes, tracing, device)
+        and suits_function(sizes, tracing, device)
     ):
         pattern = {"mask_mod": lambda b, h, p, j: mask_function(b, h, p + kv_offset, j + kv_offset)}
     if pattern is None:
@@ -75,7 +75,7 @@ def create_mask(
         if not pattern and not fields and allow_is_bidirectional_skip:
             return None
         if "sequence_ids" in pattern:
-            fields |= _boundaries(pattern.pop("sequence_ids"))
+            fields |= boundaries(pattern.pop("sequence_ids"))
         if pattern:
             # A static cache advances its offset in place, so this must be a copy.
             offset = q_offset - kv_offset
@@ -83,15 +83,17 @@ def create_mask(
                 offset = offset.reshape(-1).expand(batch_size) if tracing else int(offset)
             fields["q_offset"] = offset
         structure = Structure(sizes, **pattern, **fields)
-    if not tracing:
-        return LazyMask.of(structure, dtype, device)
-    # Traced tensors can't be subclassed. The compiler drops these values if only the structure is used.
-    mask = structure.additive(dtype, device)
-    mask.structure = structure  # type: ignore[attr-defined]
-    return mask
+    if batch_size == 1 and q_length > 1:
+        packable = q_offset == 0
+        if attention_mask is not None:
+            packable = attention_mask.all() & packable
+        structure = structure.but(
+            packable=packable if tracing and isinstance(packable, Tensor) else bool(packable)
+        )
+    return as_mask(structure, dtype, device, tracing)
 
 
-def _suits_function(sizes: tuple[int, int, int], tracing: bool, device: torch.device) -> bool:
+def suits_function(sizes: tuple[int, int, int], tracing: bool, device: torch.device) -> bool:
     """Tell whether a mask_mod serves better than a dense mask. Of all traces, ONNX's could not hold one."""
     if torch.compiler.is_dynamo_compiling():
         return fuses_functions(device)
@@ -170,7 +172,7 @@ def _padding(attention_mask: Tensor | None, kv_length: int, kv_offset: int, trac
     return {"mask": keys[:, None, None]}
 
 
-def _boundaries(sequence_ids: Tensor) -> dict[str, Any]:
+def boundaries(sequence_ids: Tensor) -> dict[str, Any]:
     """Return the options for packed sequences, given each token's sequence number within its row."""
     begins = sequence_ids.diff(prepend=sequence_ids[:, :1] - 1).flatten() != 0
     bounds = torch.cat([begins, begins.new_ones(1)]).nonzero()[:, 0].int()

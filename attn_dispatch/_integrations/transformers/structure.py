@@ -1,7 +1,7 @@
 """Which keys each query sees, as attention()'s options, and a tensor that carries them through a model."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 
 class Structure(NamedTuple):
-    """The fields after `sizes` mean what attention()'s options do."""
+    """The fields between the first and the last mean what attention()'s options do."""
 
     sizes: tuple[int, int, int]  # Batch, queries, keys.
     causal: bool = False
@@ -23,6 +23,12 @@ class Structure(NamedTuple):
     max_seqlen_q: int | None = None
     max_seqlen_k: int | None = None
     mask_mod: Callable[..., Tensor] | None = None  # Its arguments may also be tensors that broadcast.
+    # No option of attention(): whether the keys begin with the queries' own, and none is padding.
+    packable: bool | Tensor = False
+
+    def but(self, **changes: Any) -> "Structure":
+        """Do what _replace() does, which older Dynamo can't follow."""
+        return Structure(**{name: getattr(self, name) for name in Structure._fields} | changes)
 
     def visible(self, device: torch.device) -> Tensor:
         """Spell the structure out as a boolean mask that broadcasts to (B, 1, Sq, Sk)."""
@@ -55,7 +61,7 @@ class Structure(NamedTuple):
 
     def without_function(self, device: torch.device) -> "Structure":
         """Return the same with a dense mask for `mask_mod`, whose tensors are on this device."""
-        return self if self.mask_mod is None else self._replace(mask=self.visible(device), mask_mod=None)
+        return self if self.mask_mod is None else self.but(mask=self.visible(device), mask_mod=None)
 
     def additive(self, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Return the mask that transformers builds for eager attention."""
@@ -94,7 +100,7 @@ class LazyMask(Tensor):
     def of(structure: Structure, dtype: torch.dtype, device: torch.device) -> "LazyMask":
         batch, q_len, kv_len = structure.sizes
         placeholder = torch.full((), torch.nan, dtype=dtype, device=device).expand(batch, 1, q_len, kv_len)
-        mask = Tensor._make_subclass(LazyMask, placeholder)
+        mask = placeholder.as_subclass(LazyMask)
         mask.structure, mask.built = structure, None
         return mask
 
@@ -111,6 +117,8 @@ class LazyMask(Tensor):
         if func.__name__ in _ABOUT_THE_TENSOR and func not in _PROPERTIES_WITH_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if func.__name__ == "tag_activation_checkpoint":  # checkpoint() under Dynamo, which reads no values.
+            return _checkpoint_closure(func, args, kwargs)
         mask = args[0] if args else None
         if isinstance(mask, LazyMask) and mask.built is None:
             if func in (Tensor.contiguous, Tensor.detach):
@@ -126,3 +134,41 @@ class LazyMask(Tensor):
                     return LazyMask.of(moved, target.dtype, target.device)
         args, kwargs = tree_map_only(LazyMask, LazyMask.build, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _checkpoint_closure(checkpoint: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Hand masks to a checkpointed function by closure, so that they arrive unbuilt."""
+    masks = {name: x for name, x in kwargs.items() if isinstance(x, LazyMask)}
+    others = {name: x for name, x in kwargs.items() if name not in masks}
+    return checkpoint(lambda **named: args[0](*args[1:], **named, **masks), **others)
+
+
+# Earlier releases of Dynamo can't make a tensor subclass with attributes.
+_DYNAMO_MAKES_SUBCLASSES = torch.__version__ >= "2.9"
+
+
+def as_mask(structure: Structure, dtype: torch.dtype, device: torch.device, tracing: bool) -> Tensor:
+    """Return a mask with eager attention's values, from which `structure_of` recovers the structure."""
+    dynamo = torch.compiler.is_dynamo_compiling()
+    if not tracing or (dynamo and _DYNAMO_MAKES_SUBCLASSES):
+        return LazyMask.of(structure, dtype, device)
+    mask: Any
+    if dynamo:  # It can't show whether a plain tensor was edited, so attention will read the values.
+        mask = structure.additive(dtype, device)
+        mask.first_version = None
+    else:  # Other tracers' tensors can't be subclassed. Outside inference mode, a tensor counts its edits.
+        with torch.inference_mode(False):
+            mask = structure.additive(dtype, device)
+        mask.first_version = mask._version
+    mask.structure = structure
+    return cast(Tensor, mask)
+
+
+def structure_of(mask: Any) -> tuple[Structure | None, bool]:
+    """Return the structure that this very tensor was made from, and whether its values still follow it."""
+    if isinstance(mask, LazyMask):
+        return mask.structure, mask.built is None
+    structure = getattr(mask, "structure", None)
+    if structure is None or mask.first_version is None or torch.compiler.is_dynamo_compiling():
+        return structure, False
+    return structure, mask.first_version == mask._version
