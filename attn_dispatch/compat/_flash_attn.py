@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._contract.errors import UnsupportedError
 from .._contract.validation import reject
-from .._execution.attend import attend
+from ._autocast import attend_as_original
 
 _P = ParamSpec("_P")
 
@@ -221,5 +221,5 @@ def _attend(
     if probs and dropout_p:
         raise UnsupportedError("return_attn_probs with dropout: the probabilities are never stored")
     options["dropout_p"], options["return_lse"] = dropout_p, bool(probs)
-    results = attend(q, k, v, options, bool(deterministic))
+    results = attend_as_original(q, k, v, options, bool(deterministic))
     return (results[0], results[1], q.new_empty(0)) if probs else results

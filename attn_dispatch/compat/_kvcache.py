@@ -1,19 +1,24 @@
 """flash-attn 2's decoding function: rotate, append to the cache, attend."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._api import attention
-from .._contract.append import Append, Step
+from .._contract.append import Append, Step, capacity_of
 from .._contract.arguments import BOTTOM_RIGHT_WISH, INVARIANCE_WISH
 from .._contract.call import accumulator_dtype
 from .._contract.kinds import INDEX_DTYPES
 from .._contract.loose import as_int
 from .._contract.validation import reject
 from .._execution.append import find_plan, may_read_indices, pages_of, run_plan, write_tokens
+from .._execution.onnx import is_exporting_to_onnx
+from ._autocast import attend_as_original, cast, concatenated, under_autocast
 from ._flash_attn import described, returns_tensor_by_default, score_options
+
+# The cosines, the sines, and the last two fields of a Step.
+Rotary = tuple[Tensor | None, Tensor | None, bool, bool]
 
 
 @torch.no_grad()
@@ -38,7 +43,7 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """Write `k` and `v` into the caches from `cache_seqlens` on, in place, and attend to them. No gradient.
 
     Tensors are (batch, length, heads, dim); with `block_table`, the caches' first axis counts pages.
@@ -46,6 +51,36 @@ def flash_attn_with_kvcache(
     A row whose pages, or whose `cache_batch_idx`, are negative is padding: it writes nothing and gets zeros.
     `num_splits=1` asks for the same bits in any batch, as the `batch_invariant` setting does.
     """
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options["kv_starts"], options["return_lse"] = cache_leftpad, return_softmax_lse
+    if num_splits == 1:
+        options[INVARIANCE_WISH] = True
+    rotary = rotary_cos, rotary_sin, bool(rotary_interleaved), queries_advance(causal, window_size)
+    q, k_cache, v_cache = append_step(
+        q, k_cache, v_cache, k, v, cache_seqlens, cache_batch_idx, block_table, rotary, options
+    )
+    return attend_as_original(q, k_cache, v_cache, options)
+
+
+def queries_advance(causal: bool, window: Sequence[int]) -> bool:
+    """Without causality or a window, flash-attn rotates every query as if at the first new position."""
+    return bool(causal) or any(side >= 0 for side in window)
+
+
+def append_step(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache_seqlens: int | Tensor | None,
+    cache_batch_idx: Tensor | None,
+    block_table: Tensor | None,
+    rotary: Rotary,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Rotate and append. Return attention()'s q, k and v, and add the cache's arguments to `options`."""
+    rotary_cos, rotary_sin, interleaved, advance = rotary
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         if not isinstance(tensor, Tensor) or tensor.dim() != 4:
             reject(name, described(tensor), "rank 4, (batch, length, heads, dim)")
@@ -54,7 +89,7 @@ def flash_attn_with_kvcache(
         if block_table is not None:
             reject("cache_batch_idx", "a tensor", "None with block_table")
         # Each row of the cache is one large page, which saves gathering the rows.
-        block_table = _per_row("cache_batch_idx", cache_batch_idx, q)[:, None]
+        block_table = per_row("cache_batch_idx", cache_batch_idx, batch, q)[:, None]
     elif block_table is None:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
         if k_cache.shape[0] != batch:
@@ -65,53 +100,59 @@ def flash_attn_with_kvcache(
         _require_indices("block_table", block_table, q)
     capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
 
+    if under_autocast(q):
+        q, k, v = [cast(x, k_cache.dtype) for x in (q, k, v)]
     added = _new_tokens(k, v, k_cache, v_cache, q)
     if k is not None and cache_seqlens is None:
         reject("cache_seqlens", None, "the cache's lengths, since k and v are to be appended")
     lengths = capacity if cache_seqlens is None and block_table is not None else cache_seqlens
     if lengths is not None and not isinstance(lengths, int):
-        lengths = _per_row("cache_seqlens", lengths, q)
-    # Without causality or a window, flash-attn puts every query at the first new position.
-    step = Step(q.shape[1], bool(rotary_interleaved), bool(causal) or any(side >= 0 for side in window_size))
+        lengths = per_row("cache_seqlens", lengths, batch, q)
+    step = Step(q.shape[1], interleaved, advance)
     new = (k_cache.new_empty(batch, 0, *k_cache.shape[2:]),) * 2 if k is None or v is None else (k, v)
-    t = Append(k_cache, v_cache, *new, lengths if isinstance(lengths, Tensor) else None, block_table)
+    cos = sin = None
     if rotary_cos is not None or rotary_sin is not None:
         if k is None or lengths is None:
             reject("rotary_cos", "a tensor", "None without new k and v to rotate")
         cos, sin = checked_tables(rotary_cos, rotary_sin, q)
-        t = t._replace(q=q, cos=cos, sin=sin)
+    # Even with no rotation the step takes q, and gives NaN to a row whose new tokens don't fit.
+    queries = q if added or cos is not None else None
+    kv_lens = lengths if isinstance(lengths, Tensor) else None
+    t = Append(k_cache, v_cache, *new, kv_lens, block_table, q=queries, cos=cos, sin=sin)
 
     q_offset = None
     if lengths is not None:
-        _check_index_values(t, step, lengths, "block_table" if cache_batch_idx is None else "cache_batch_idx")
-        length = lengths if isinstance(lengths, int) else 0
+        table_name = "block_table" if cache_batch_idx is None else "cache_batch_idx"
+        length, before = lengths if isinstance(lengths, int) else 0, None
+        if torch.compiler.is_compiling() and q.is_cpu and not is_exporting_to_onnx():
+            before = torch.ops.attn_dispatch.checked_cache_seqlens(
+                k_cache.detach(),
+                t.k.detach(),
+                _lengths_before(t, length),
+                block_table,
+                cos,
+                *step,
+                table_name,
+            )
+        else:
+            _check_index_values(t, step, lengths, table_name)
         if (added or block_table is not None) and (plan := find_plan(t, "bshd", step)):
             rotated_q, results = run_plan(plan, t, length)
             assert results is not None
             q, (lengths, q_offset) = q if rotated_q is None else rotated_q, results.unbind()
         else:
-            q, lengths, q_offset = _step_in_torch(t, step, q, _lengths_before(t, length))
-    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    options[BOTTOM_RIGHT_WISH] = True
-    if num_splits == 1:
-        options[INVARIANCE_WISH] = True
-    return attention(
-        q,
-        k_cache,
-        v_cache,
+            before = _lengths_before(t, length) if before is None else before
+            q, lengths, q_offset = _step_in_torch(t, step, q, before)
+    options["kv_lens"], options["block_table"], options[BOTTOM_RIGHT_WISH] = lengths, block_table, True
+    if block_table is not None and added > 1:
         # A row's keys end at its first token without a page. Its queries keep their positions.
-        q_offset=q_offset if block_table is not None and added > 1 else None,
-        kv_starts=cache_leftpad,
-        kv_lens=lengths,
-        block_table=block_table,
-        return_lse=return_softmax_lse,
-        **options,
-    )
+        options["q_offset"] = q_offset
+    return q, k_cache, v_cache
 
 
-def _per_row(name: str, tensor: object, q: Tensor) -> Tensor:
-    if not isinstance(tensor, Tensor) or tensor.shape != q.shape[:1]:
-        reject(name, described(tensor), f"shape ({q.shape[0]},)")
+def per_row(name: str, tensor: object, batch: int, q: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor) or tensor.shape != (batch,):
+        reject(name, described(tensor), f"shape ({batch},)")
     _require_indices(name, tensor, q)
     return tensor
 
@@ -135,27 +176,43 @@ def _new_tokens(k: Tensor | None, v: Tensor | None, k_cache: Tensor, v_cache: Te
     return added
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    """Tell whether reading needs no wait for the device, or `check_inputs` allows one."""
-    return (tensor.is_cpu and not torch.compiler.is_compiling()) or may_read_indices(tensor)
-
-
 def _check_index_values(t: Append, step: Step, lengths: int | Tensor, table_name: str) -> None:
-    readable, added = _is_readable(t.k_cache), t.k.shape[1]
+    readable, added = may_read_indices(t.k_cache), t.k.shape[1]
     if not (readable or isinstance(lengths, int)):
         return
     before = _lengths_before(t, lengths if isinstance(lengths, int) else 0) if readable else None
     known = [lengths] if isinstance(lengths, int) else _lengths_before(t, 0).tolist()
     t = t.canonical("bshd")
-    _check_lengths(known, added, t.capacity, "slots in the cache")
+    _check_lengths(known, added, capacity_of(t), "slots in the cache")
     if t.cos is not None:
         rotated_tokens = max(added, step.q_len if step.queries_advance else 1)
         _check_lengths(known, rotated_tokens, t.cos.shape[0], "rows of rotary_cos")
-    if before is not None and t.block_table is not None and t.capacity:
+    if before is not None and t.block_table is not None and capacity_of(t):
         pool = t.k_cache.shape[0]
         for page in pages_of(t, *_places(before, added)).flatten().tolist():
             if page >= pool:
                 reject(table_name, page, f"indices below the cache's {pool}, or negative ones for padding")
+
+
+def _checked_cache_seqlens(
+    cache: Tensor, new: Tensor, lengths: Tensor, table: Tensor | None, cos: Tensor | None, *rest: Any
+) -> Tensor:
+    """Check a step when its graph runs. The writes depend on the result, and so come afterwards."""
+    _check_index_values(
+        Append(cache, cache, new, new, lengths, table, cos=cos), Step(*rest[:-1]), lengths, rest[-1]
+    )
+    return lengths.clone(memory_format=torch.contiguous_format)
+
+
+_CHECK = "attn_dispatch::checked_cache_seqlens"
+torch.library.define(
+    _CHECK,
+    "(Tensor cache, Tensor new, Tensor lengths, Tensor? table, Tensor? cos, SymInt q_len, bool interleaved, "
+    "bool queries_advance, str table_name) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+torch.library.impl(_CHECK, "default", _checked_cache_seqlens)
+torch.library.register_fake(_CHECK, lambda *given: given[2].new_empty(given[2].shape))
 
 
 def _check_lengths(lengths: list[int], added: int, limit: int, what: str) -> None:
@@ -180,12 +237,17 @@ def _step_in_torch(t: Append, step: Step, q: Tensor, before: Tensor) -> tuple[Te
     if t.cos is not None and t.sin is not None:
         steps = step.q_len if step.queries_advance else 1
         q = rotated(q, t.cos, t.sin, _positions(before, steps), step.interleaved)
-        t = t._replace(k=rotated(t.k, t.cos, t.sin, _positions(before, added), step.interleaved))
+        k = rotated(t.k, t.cos, t.sin, _positions(before, added), step.interleaved)
+        # Older Dynamo can't follow _replace().
+        t = Append(t.k_cache, t.v_cache, k, t.v, t.kv_lens, t.block_table, cos=t.cos, sin=t.sin)
     t = t.canonical("bshd")
-    if added == 0 or t.capacity == 0:
+    if added == 0:
+        return q, before, None
+    limit = capacity_of(t) if t.cos is None else min(capacity_of(t), t.cos.shape[0])
+    q = q.masked_fill(((before < 0) | (before > limit - added))[:, None, None, None], torch.nan)
+    if capacity_of(t) == 0:
         return q, before, None
     rows, positions = _places(before, added)
-    limit = t.capacity if t.cos is None else min(t.capacity, t.cos.shape[0])
     write_tokens(t, rows, positions, (before[:, None] >= 0) & (positions < limit))
     with_pages = (pages_of(t, rows, positions) >= 0).cumprod(1).sum(1, dtype=before.dtype)
     return q, before + with_pages, before + (added - step.q_len)
@@ -204,12 +266,11 @@ def _positions(first: Tensor, count: int) -> Tensor:
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    half, positions = cos.shape[1], positions.clamp(0, cos.shape[0] - 1)
-    first = slice(0, 2 * half, 2) if interleaved else slice(0, half)
-    second = slice(1, 2 * half, 2) if interleaved else slice(half, 2 * half)
-    cos, sin = (table[positions][:, :, None].to(accumulator_dtype(x.dtype)) for table in (cos, sin))
-    real, imaginary = x[..., first], x[..., second]
-    out = x.clone()
-    out[..., first] = real * cos - imaginary * sin
-    out[..., second] = real * sin + imaginary * cos
-    return out
+    """Rotate (batch, length, heads, dim). A position that the tables lack gives NaN."""
+    half, rows = cos.shape[1], positions.clamp(0, cos.shape[0] - 1)
+    cos, sin = (table[rows][:, :, None].to(accumulator_dtype(x.dtype)) for table in (cos, sin))
+    cos = cos.masked_fill((rows != positions)[:, :, None, None], torch.nan)
+    axis = -1 if interleaved else -2
+    real, imaginary = x[..., : 2 * half].unflatten(-1, (half, 2) if interleaved else (2, half)).unbind(axis)
+    turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis)
+    return concatenated([turned.flatten(-2).to(x.dtype), x[..., 2 * half :]], -1)

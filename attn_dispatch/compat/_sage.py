@@ -1,13 +1,14 @@
-"""SageAttention's functions. They permit 8-bit products."""
+"""SageAttention's functions. They permit 8-bit products, unless the user has set `precision` to "exact"."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._contract.arguments import EIGHT_BIT_BY_DEFAULT
 from .._contract.errors import UnsupportedError
 from .._contract.validation import reject
-from .._execution.attend import attend
+from ._autocast import attend_as_original
 from ._flash_attn import add_packing, described
 
 _LAYOUTS = {"HND": "bhsd", "NHD": "bshd"}
@@ -36,7 +37,7 @@ def sageattn(
         reject("tensor_layout", repr(tensor_layout), "'HND' or 'NHD'")
     options = _options(is_causal, sm_scale, kwargs)
     options.update(layout=_LAYOUTS[tensor_layout], return_lse=return_lse)
-    results = attend(q, k, v, options)
+    results = attend_as_original(q, k, v, options)
     return (results[0].contiguous(), results[1]) if return_lse else results.contiguous()
 
 
@@ -56,7 +57,7 @@ def sageattn_varlen(
     """sageattn on packed (tokens, heads, dim) tensors."""
     options = _options(is_causal, sm_scale, kwargs)
     add_packing(options, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    out: Tensor = attend(q, k, v, options)
+    out: Tensor = attend_as_original(q, k, v, options)
     return out.contiguous()
 
 
@@ -67,7 +68,7 @@ def sageattn_by_kernel(q: Tensor, k: Tensor, v: Tensor, tensor_layout: str = "HN
 
 def _options(is_causal: bool, sm_scale: float | None, others: dict[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {"causal": "top_left" if is_causal else False, "scale": sm_scale}
-    options["precision"] = "8bit"
+    options["precision"] = EIGHT_BIT_BY_DEFAULT
     for name, value in others.items():
         if value is None or name in _WITHOUT_EFFECT:
             continue

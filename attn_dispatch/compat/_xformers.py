@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._contract.validation import reject
-from .._execution.attend import attend
+from ._autocast import WITH_FLOAT32, attend_as_original
 from ._flash_attn import described
 from ._masks import Bias, Blocks
 
@@ -27,7 +27,8 @@ def memory_efficient_attention(
     `attn_bias` is a tensor to add to the scores, or one of this module's masks. `op` is ignored: it only
     picks among xformers' kernels.
     """
-    return _shaped(_attend(query, key, value, attn_bias, p, scale, False), query, output_dtype)
+    out = attend_as_original(*translated(query, key, value, attn_bias, p, scale), accepted=WITH_FLOAT32)
+    return _shaped(out, query, output_dtype)
 
 
 @torch.no_grad()
@@ -59,19 +60,9 @@ def memory_efficient_attention_forward_requires_grad(
     output_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the LSE, (B, H, M) or (B, G, H, M), that a backward pass needs. No gradient."""
-    return with_lse(query, key, value, attn_bias, p, scale, output_dtype)
-
-
-def with_lse(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_bias: Tensor | Bias | None,
-    p: float,
-    scale: float | None,
-    output_dtype: torch.dtype | None = None,
-) -> tuple[Tensor, Tensor]:
-    out, lse = _attend(query, key, value, attn_bias, p, scale, True)
+    q, k, v, options = translated(query, key, value, attn_bias, p, scale)
+    options.update(return_lse=True, precision="exact")
+    out, lse = attend_as_original(q, k, v, options, accepted=WITH_FLOAT32)
     heads = query.shape[2:-1] if query.dim() > 3 else (1,)
     return _shaped(out, query, output_dtype), lse.view(query.shape[0], *heads, query.shape[1])
 
@@ -80,15 +71,16 @@ def _shaped(out: Tensor, query: Tensor, dtype: torch.dtype | None) -> Tensor:
     return out.contiguous().view(*query.shape[:-1], out.shape[-1]).to(dtype or out.dtype)
 
 
-def _attend(
+def translated(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attn_bias: Tensor | Bias | None,
     p: float,
     scale: float | None,
-    return_lse: bool,
-) -> Any:
+    backward: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, dict[str, Any]]:
+    """Return attention()'s arguments. With `backward`, the keys and values are to get gradients."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor) or tensor.dim() not in (3, 4, 5) or tensor.dim() != query.dim():
             reject(name, described(tensor), "rank 3, 4 or 5, the same for query, key and value")
@@ -103,23 +95,22 @@ def _attend(
     if options.get("bias") is not None:
         options["bias"] = _by_head(options["bias"], query)
 
-    q, k, v = _with_one_head_axis(query, key, value)
+    q, k, v = _with_one_head_axis(query, key, value, backward)
     if isinstance(attn_bias, Blocks):
         if q.shape[0] != 1 or k.shape[0] != 1 or v.shape[0] != 1:
             reject("query, key, value", described(query), f"a batch of 1 with {type(attn_bias).__name__}")
         attn_bias._check(q.shape[1], k.shape[1])
         q, k, v = q.squeeze(0), k.squeeze(0), v.squeeze(0)
     options.update(scale=scale, dropout_p=p, layout="bshd")
-    if return_lse:  # A backward pass follows.
-        options.update(return_lse=True, precision="exact")
-    return attend(q, k, v, options)
+    return q, k, v, options
 
 
-def _with_one_head_axis(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _with_one_head_axis(q: Tensor, k: Tensor, v: Tensor, backward: bool) -> tuple[Tensor, Tensor, Tensor]:
     if q.dim() == 3:
         return q[:, :, None], k[:, :, None], v[:, :, None]
     # xformers spells grouped heads by expanding K and V. Undo that, unless each copy needs a gradient.
-    if all(t.stride(-2) == 0 and not (t.requires_grad and torch.is_grad_enabled()) for t in (k, v)):
+    trained = backward or (torch.is_grad_enabled() and (k.requires_grad or v.requires_grad))
+    if k.stride(-2) == 0 and v.stride(-2) == 0 and not trained:
         k, v = k[..., :1, :], v[..., :1, :]
     if q.dim() == 4:
         return q, k, v

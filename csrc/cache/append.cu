@@ -1,5 +1,5 @@
 // Writes new keys and values into a cache, rotating or quantising them on the way. For a decoding step it
-// also rotates the queries and works out the new lengths, so that only attention's launch follows.
+// also rotates or copies the queries and works out the new lengths, so that only attention's launch follows.
 //
 // Tiling: a warp takes one item, which is a token's head of k, v or q, or a row's length.
 // Waits: none. Items are independent.
@@ -153,11 +153,15 @@ DEVICE void append(const AppendArguments& args, const AppendSide& side, u32 numb
 DEVICE void rotate_query(const AppendArguments& args, u32 number) {
   const AppendProblem& s = args.problem;
   const Item item(s.q, number);
-  const i64 position = given_length(args, item.batch) + (s.queries_advance ? item.token : 0);
+  const i64 length = given_length(args, item.batch);
+  const i64 position = length + (s.queries_advance ? item.token : 0);
+  // NaN queries show that a row's new tokens were lost, or that the rotary tables lack a position.
+  const bool fits = length >= 0 && length + s.k.tokens <= lesser(s.capacity, s.positions) &&
+                    (s.pairs == 0 || position < s.positions);
   const Source source{args, static_cast<const Element*>(args.q) + item.offset(s.q.source),
                       int(clamp<i64>(position, 0, s.positions - 1)), s.pairs};
   store_head(static_cast<Element*>(args.rotated_q) + item.offset(s.q.target), source, s.q.dim,
-             [](float x) { return from_float<Element>(x); });
+             [&](float x) { return from_float<Element>(fits ? x : __uint_as_float(0x7fc00000)); });
 }
 
 // Returns the first number under `count` that passes the test, or else `count`.

@@ -122,9 +122,10 @@ def test_the_fused_step_matches_torchs_operations(target):
             continue
         a["kv_lens"] = a["kv_lens"].long()
         q = torch.randn(len(a["k"]), rng.randint(1, 3), 4, a["k"].shape[3])
-        if rotates := rng.random() < 0.7:
+        a["q"] = q
+        if rng.random() < 0.7:
             angles = torch.randn(rng.randint(1, 16), rng.randint(1, q.shape[3] // 2))
-            a |= {"q": q, "cos": angles.cos(), "sin": angles.sin()}
+            a |= {"cos": angles.cos(), "sin": angles.sin()}
         step = Step(q.shape[1], rng.random() < 0.5, rng.random() < 0.5)
         fused, plain = Append(**moved({n: x.clone() for n, x in a.items()}, target.device)), Append(**a)
         with attn_dispatch.configure(backend=target.backend):
@@ -132,8 +133,12 @@ def test_the_fused_step_matches_torchs_operations(target):
         expected = _kvcache._step_in_torch(plain, step, q, _kvcache._lengths_before(plain, 0))
         assert_close([x.cpu() for x in (*fused[:2], lengths)], [*plain[:2], expected[1]])
         assert expected[2] is None or torch.equal(q_offset.cpu(), expected[2])
-        if rotates:
-            assert_close(rotated.cpu()[lengths.cpu() > 0], expected[0][expected[1] > 0])
+        if a["k"].shape[1]:
+            # NaN in any of a query's dims stands for NaN in all.
+            queries = [
+                (x + 0 * x.sum(3, keepdim=True))[expected[1] > 0] for x in (rotated.cpu(), expected[0])
+            ]
+            assert_close(*queries, equal_nan=True)
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import attn_dispatch
 from attn_dispatch import InputError
-from attn_dispatch.compat import _kvcache, flash_attn_with_kvcache
+from attn_dispatch.compat import flash_attn_with_kvcache
 
 from ..support.unchecked import unchecked_indices
 
@@ -95,12 +95,30 @@ def test_wrong_indices_that_can_be_read_raise_before_any_write(case, device):
 
 
 @pytest.mark.parametrize("case", WRONG)
-def test_wrong_indices_that_cannot_be_read_are_skipped(case, monkeypatch):
-    monkeypatch.setattr(_kvcache, "_is_readable", lambda tensor: False)
+def test_wrong_indices_that_cannot_be_read_are_skipped(case):
     append = Append(*WRONG[case], "cpu")
     with unchecked_indices():
         append()
     assert torch.equal(append.caches, append.expected)
+
+
+@pytest.mark.parametrize("case", ["full row", "full table", "past the rotary table"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_row_that_loses_new_tokens_gets_nan(case, device):
+    with unchecked_indices():
+        out, _ = Append(*WRONG[case], device)()
+    assert out[0].isnan().all()
+
+
+@pytest.mark.parametrize(
+    "case", ["full row", "negative length", "past the rotary table", "row past the pool"]
+)
+def test_a_graph_on_the_cpu_raises_before_any_write(case):
+    torch.compiler.reset()
+    append = Append(*WRONG[case], "cpu")
+    with pytest.raises(InputError, match="cache_batch_idx" if "pool" in case else "cache_seqlens"):
+        append(torch.compile(flash_attn_with_kvcache, fullgraph=True, backend="aot_eager"))
+    assert torch.equal(append.caches, append.before)
 
 
 @pytest.mark.parametrize("case", ["block_table", "full row", "past the rotary table"])

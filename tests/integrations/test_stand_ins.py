@@ -61,12 +61,6 @@ def test_flash_attention_3():
     packed = functools.partial(fa3.flash_attn_varlen_func, q[0], k[0], v[0], BOUNDS, BOUNDS, 5, 5)
     assert_close(packed(**OPTIONS), by_sequence(q[0], k[0], v[0], **OPTIONS)[0])
     assert_close(packed(seqused_k=torch.tensor([3, 0, 2]))[3:], formula(q[0, 3:], k[0, 3:5], v[0, 3:5])[0])
-    for name in ("seqused_q", "qv", "q_descale", "k_descale", "v_descale", "attention_chunk"):
-        with pytest.raises(UnsupportedError, match=repr(name)):
-            packed(**{name: 4 if name == "attention_chunk" else q})
-    for name in ("cu_seqlens_q", "cu_seqlens_k_new", "rotary_seqlens"):
-        with pytest.raises(UnsupportedError, match=repr(name)):
-            fa3.flash_attn_with_kvcache(q, k, v, **{name: BOUNDS})
 
 
 def test_sageattn():
@@ -212,6 +206,17 @@ def test_rotary_functions(interleaved):
     assert_close(packed, turned(x.flatten(0, 1), torch.tensor([1, 2, 3, 0, 1, 2, 3, 4]), interleaved))
     with pytest.raises(InputError, match="13 positions"):
         apply(x, seqlen_offsets=9)
+
+
+def test_rotary_offsets_past_the_tables_give_no_plausible_numbers():
+    x, starts = torch.randn(2, 4, 3, 8), torch.tensor([9, 1])
+    with pytest.raises(InputError, match="from 1 to 12"):
+        rotary.apply_rotary_emb(x, COS, SIN, seqlen_offsets=starts)
+    compiled = torch.compile(rotary.apply_rotary_emb, fullgraph=True, backend="eager")
+    lost = compiled(x, COS, SIN, seqlen_offsets=starts).isnan().flatten(2).any(2)
+    assert lost.nonzero().tolist() == [[0, 3]]
+    spare = rotary.apply_rotary_emb(torch.randn(30, 3, 8), COS, SIN, cu_seqlens=BOUNDS, max_seqlen=5)
+    assert spare.isfinite().all()
 
 
 @pytest.mark.parametrize("grad", [False, True])

@@ -1,16 +1,17 @@
 """Forward and backward passes that a program calls by itself, as ring attention does."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._contract.errors import UnsupportedError
-from ..._execution.attend import attend
+from ...compat._autocast import WITH_FLOAT32, attend_as_original
 from ...compat._flash_attn import add_packing, score_options
 from ...compat._masks import Bias
-from ...compat._xformers import with_lse
+from ...compat._xformers import translated
+from .direct_backward import check_shape, direct_backward, written
 
 __all__ = [
     "flash_attn_backward",
@@ -22,51 +23,29 @@ __all__ = [
 _Three = tuple[Tensor, Tensor, Tensor]
 
 
-def _gradients(
-    forward: Callable[..., Any], inputs: _Three, d_out: Tensor, out: Tensor, lse: Tensor, dropout_p: float
-) -> tuple[Tensor, ...]:
-    """Return the gradients of q, k and v, where `out` and `lse` may cover more keys than these.
-
-    Attention over these keys is a share exp(its LSE - lse) of `out`, so the gradients are those of merging.
-    """
-    if dropout_p:
-        raise UnsupportedError("dropout in a backward pass that is called directly: its mask was not kept")
-    with torch.inference_mode(False), torch.enable_grad():
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        part, part_lse = forward(*leaves)
-    queries = 0 if part_lse.dim() == 2 else 1  # The axis in `out`. It is the LSE's last.
-    share = torch.where(part_lse == -torch.inf, 0, (part_lse.detach() - lse).exp())
-    by_query = share.movedim(-1, queries).reshape(*part.shape[:-1], 1)
-    d_part = d_out * by_query
-    d_lse = (
-        (d_part * (part.detach().to(d_part.dtype) - out)).sum(-1).movedim(queries, -1).reshape(share.shape)
-    )
-    return torch.autograd.grad((part, part_lse), leaves, (d_part.to(part.dtype), d_lse.to(part_lse.dtype)))
-
-
 @torch.no_grad()
 def _forward(inputs: _Three, dropout_p: float, return_softmax: bool, options: dict[str, Any]) -> Any:
     if return_softmax and dropout_p:
         raise UnsupportedError("return_softmax with dropout: the probabilities are never stored")
-    # A backward pass may follow.
-    out, lse = attend(*inputs, options | {"dropout_p": dropout_p, "return_lse": True, "precision": "exact"})
+    options.update(dropout_p=dropout_p, return_lse=True, precision="exact")  # A backward pass may follow.
+    out, lse = attend_as_original(*inputs, options)
     return out, lse, out.new_empty(0), out.new_zeros(2, dtype=torch.int64)
 
 
 @torch.no_grad()
-def _backward(
+def backward_into(
     inputs: _Three,
     results: _Three,
-    into: _Three,
+    into: Sequence[Tensor | None],
     dropout_p: float,
     deterministic: bool,
     options: dict[str, Any],
 ) -> Tensor:
-    def forward(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        return attend(q, k, v, options | {"return_lse": True}, bool(deterministic))
-
-    for target, gradient in zip(into, _gradients(forward, inputs, *results, dropout_p), strict=True):
-        target.copy_(gradient)
+    """Write the gradients of q, k and v. `results` are the output's gradient, the output and the LSE."""
+    options["dropout_p"] = dropout_p
+    gradients = direct_backward(*inputs, *results, options, bool(deterministic))
+    for place, name in enumerate(("dq", "dk", "dv")):
+        written(name, into[place], gradients[place])
     d_out, out, lse = results
     return (d_out.to(lse.dtype) * out).sum(-1).mT
 
@@ -129,9 +108,9 @@ def flash_attn_backward(
     v: Tensor,
     out: Tensor,
     softmax_lse: Tensor,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
     dropout_p: float,
     softmax_scale: float,
     causal: bool,
@@ -145,7 +124,7 @@ def flash_attn_backward(
     """Write `dq`, `dk` and `dv`, and return each query's product of `dout` and `out`."""
     window = window_size_left, window_size_right
     options = score_options(softmax_scale, causal, window, softcap, alibi_slopes)
-    return _backward((q, k, v), (dout, out, softmax_lse), (dq, dk, dv), dropout_p, deterministic, options)
+    return backward_into((q, k, v), (dout, out, softmax_lse), (dq, dk, dv), dropout_p, deterministic, options)
 
 
 def flash_attn_varlen_backward(
@@ -155,9 +134,9 @@ def flash_attn_varlen_backward(
     v: Tensor,
     out: Tensor,
     softmax_lse: Tensor,
-    dq: Tensor,
-    dk: Tensor,
-    dv: Tensor,
+    dq: Tensor | None,
+    dk: Tensor | None,
+    dv: Tensor | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     max_seqlen_q: int,
@@ -177,9 +156,10 @@ def flash_attn_varlen_backward(
     window = window_size_left, window_size_right
     options = score_options(softmax_scale, causal, window, softcap, alibi_slopes)
     add_packing(options, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return _backward((q, k, v), (dout, out, softmax_lse), (dq, dk, dv), dropout_p, deterministic, options)
+    return backward_into((q, k, v), (dout, out, softmax_lse), (dq, dk, dv), dropout_p, deterministic, options)
 
 
+@torch.no_grad()
 def memory_efficient_attention_backward(
     grad: Tensor,
     output: Tensor,
@@ -194,8 +174,11 @@ def memory_efficient_attention_backward(
     op: object = None,
 ) -> tuple[Tensor, ...]:
     """Return the gradients of the query, key and value."""
-
-    def forward(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        return with_lse(q, k, v, attn_bias, 0.0, scale)
-
-    return _gradients(forward, (query, key, value), grad, output, lse, p)
+    q, k, v, options = translated(query, key, value, attn_bias, p, scale, backward=True)
+    for name, tensor in (("grad", grad), ("output", output)):
+        check_shape(name, tensor, (*query.shape[:-1], value.shape[-1]))
+    check_shape("lse", lse, (query.shape[0], *(query.shape[2:-1] or (1,)), query.shape[1]))
+    grad, output = [x.reshape(*q.shape[:-1], value.shape[-1]) for x in (grad, output)]
+    lse = lse.reshape(*q.shape[:-3], q.shape[-2], q.shape[-3])
+    d_q, d_k, d_v = direct_backward(q, k, v, grad, output, lse, options, accepted=WITH_FLOAT32)
+    return d_q.reshape(query.shape), d_k.reshape(key.shape), d_v.reshape(value.shape)

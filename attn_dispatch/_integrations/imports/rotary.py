@@ -6,7 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ..._contract.errors import UnsupportedError
+from ..._contract.symbolic import is_known
 from ..._contract.validation import reject
+from ..._execution.append import may_read_indices
+from ...compat._autocast import concatenated
 from ...compat._flash_attn import described, unstacked
 from ...compat._kvcache import checked_tables, rotated
 
@@ -60,14 +63,21 @@ def apply_rotary(
     longest = x.shape[1] if cu_seqlens is None else max_seqlen
     if isinstance(longest, int):
         end = longest + (0 if isinstance(seqlen_offsets, Tensor) else seqlen_offsets)
-        if end > cos.shape[0]:
+        if is_known(end > cos.shape[0]):
             reject("cos", described(cos), f"a row for each of {end} positions")
-    positions = _positions(batched, seqlen_offsets, cu_seqlens)
+    positions = token_positions(batched, seqlen_offsets, cu_seqlens)
+    if cu_seqlens is not None:  # Tokens after the last sequence must not run past the tables.
+        positions = positions * (torch.arange(x.shape[0], device=x.device) < cu_seqlens[-1])
+    if may_read_indices(positions) and positions.numel():
+        first, last = map(int, positions.aminmax())
+        if first < 0 or last >= cos.shape[0]:
+            reject("cos", described(cos), f"a row for each position from {first} to {last}")
     out = rotated(batched, cos, -sin if conjugate else sin, positions, interleaved).view_as(x)
     return _written(x, out) if inplace else out
 
 
-def _positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:
+def token_positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """Return each token's position as (1 or batch, length). Packed tokens come in a batch of 1."""
     tokens = torch.arange(x.shape[1], device=x.device)[None]
     if cu_seqlens is None:
         return tokens + (offsets.reshape(-1, 1) if isinstance(offsets, Tensor) else offsets)
@@ -117,7 +127,7 @@ def apply_rotary_emb_qkv_(
     q = apply_rotary(q, cos, sin, seqlen_offsets, interleaved=interleaved)
     cos, sin = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
     k = apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved)
-    return _written(qkv, torch.cat([q, k, v], 2).view_as(qkv))
+    return _written(qkv, concatenated([q, k, v], 2).view_as(qkv))
 
 
 def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
@@ -139,9 +149,8 @@ def apply_rotary_emb_kv_(
 ) -> Tensor:
     """Rotate k in place, in (batch, length, 2, heads, dim)."""
     k, v = unstacked("kv", kv, ("batch", "length"))
-    return _written(
-        kv, torch.stack([apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved), v], 2)
-    )
+    k = apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved)
+    return _written(kv, concatenated([k, v], 2).view_as(kv))
 
 
 class RotaryEmbedding(nn.Module):
