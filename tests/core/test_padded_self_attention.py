@@ -8,6 +8,8 @@ from torch.testing import assert_close
 from attn_dispatch import attention, attention_weights, compat, explain
 from attn_dispatch._contract.reference import reference
 
+from ..support.targets import Target, emulated, on_targets
+
 LENS = torch.tensor([8, 5])
 BY_POSITION = {
     "causal": {"causal": True},
@@ -91,3 +93,11 @@ def test_a_graph_takes_its_meaning_from_the_sizes_that_it_runs_on(make):
         outs = graph(*tensors, LENS), expected(*tensors)
         assert_close(*outs)
         assert_close(*(torch.autograd.grad(out.sum(), tensors) for out in outs))
+
+
+@on_targets([emulated("fp32", 61), Target("flash-cuda", "flash", "cuda")])
+def test_a_route_is_not_resized_from_one_meaning_to_the_other(target):
+    q, k, v = torch.randn(3, 2, 2, 10, 64).to(torch.float16)
+    for kv_len in (9, 8, 10):
+        keys = {"k": k[:, :, :kv_len], "v": v[:, :, :kv_len], "kv_lens": LENS}
+        target.check({"q": q[:, :, :8], "causal": True} | keys)
