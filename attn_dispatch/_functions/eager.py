@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._contract.errors import InputError
+from .._contract.expression import OPERATIONS
 from .interception import intercept
 from .operations import OPERATORS, UNREADABLE, apply
 from .tape import FIRST_STEP, Tape
@@ -18,7 +19,7 @@ _autograd_nodes = torch._C._autograd._get_sequence_nr  # How many this thread ha
 
 def run(tape: Tape, function: Callable[..., Any], first: int) -> None:
     """Record the function, whose first argument has the place `first`."""
-    with _Intercepting(tape) as mode:  # type: ignore[no-untyped-call]
+    with _Intercepting(tape) as mode:
         result = function(*[StandIn(tape, place) for place in range(first, FIRST_STEP)])
     # No mode sees an autograd.Function, whose backward() would be lost. But each one makes an autograd node.
     if tape.is_differentiable and _autograd_nodes() != mode.expected_nodes:
@@ -51,6 +52,20 @@ def _method(name: str) -> Callable[..., Any]:
         return _as_stand_in(apply(args[0].tape, name, args, kwargs))
 
     return method
+
+
+def _operator(short: str) -> Callable[..., Any]:
+    """Most of a function is operators on two traced scalars, so those skip apply(), which is slower."""
+    general, op = _method(f"__{short}__"), OPERATORS[short]
+
+    def operator(self: Value, other: Any) -> Any:
+        tape, x = self.tape, self.content
+        is_plain = type(other) is StandIn and other.tape is tape and type(x) is type(other.content) is int
+        if is_plain and (not tape.is_differentiable or torch.is_grad_enabled()):
+            return StandIn(tape, tape.add(f"{op} {x} {other.content}"))
+        return general(self, other)
+
+    return operator if op in OPERATIONS else general
 
 
 class StandIn(Value):
@@ -99,5 +114,9 @@ class StandIn(Value):
     __bool__ = __index__ = __int__ = __float__ = __contains__ = __hash__ = _refuse_to_read
 
 
-for _short in ("neg", "pos", "abs", "invert", "getitem", *(x + y for x in ("", "r", "i") for y in OPERATORS)):
+for _short in OPERATORS:
+    setattr(StandIn, f"__{_short}__", _operator(_short))
+for _short in ("neg", "pos", "abs", "invert", "getitem", *(x + y for x in "ri" for y in OPERATORS)):
     setattr(StandIn, f"__{_short}__", _method(f"__{_short}__"))
+for _name in OPERATIONS.keys() - {"where"}:  # This saves the most common methods a failed look-up.
+    setattr(StandIn, _name, _method(_name))

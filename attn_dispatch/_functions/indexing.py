@@ -15,8 +15,10 @@ _SLICES = {slice, type(Ellipsis)}
 def getitem(tape: Tape, x: Any, index: Any) -> Value:
     given = list(index) if isinstance(index, tuple) else [index]
     if isinstance(x, Tensor) and x.dim() == len(given) and _SLICES.isdisjoint(map(type, given)):
-        slot = tape.slot(x)  # The usual case, which every call pays for, is kept short.
-        return Value(tape, load(tape, Row(slot, tuple(map(_index, [tape] * len(given), given, x.shape)))))
+        step = f"load {tape.slot(x)}"  # The usual case, which every call pays for, makes no Row.
+        for each, size in zip(given, x.shape):  # noqa: B905 (a strict zip is slower)
+            step += f" {_index(tape, each, size)}"
+        return Value(tape, tape.add(step))
     content = content_of(tape, x)
     rank = content.indices.count(None) if isinstance(content, Row) else int(isinstance(content, list))
     dots = [place for place, each in enumerate(given) if each is Ellipsis]

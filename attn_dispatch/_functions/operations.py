@@ -146,7 +146,7 @@ def _to(
     if args and (args[0] is None or isinstance(args[0], (str, int, torch.device))):
         args = args[1:]  # A device changes no value.
     if args:
-        dtype, non_blocking, copy = (*args, *(dtype, non_blocking, copy)[len(args) :])
+        dtype, non_blocking, copy = [*args, *[dtype, non_blocking, copy][len(args) :]][:3]
     result = x if dtype is None else as_type(tape, x, dtype)
     return clone(tape, result) if copy else result
 

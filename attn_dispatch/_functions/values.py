@@ -155,8 +155,6 @@ def cast(tape: Tape, x: Any, dtype: Any) -> Value:
 
 def as_type(tape: Tape, x: Any, dtype: Any, non_blocking: bool = False) -> Any:
     """As in torch, a cast that changes nothing returns its operand, which later writes then reach."""
-    if isinstance(x, Value) and isinstance(x.content, Row) and len(x.shape) > 1:
-        return tape.fail("expected a cast of a scalar or a vector. Cast a captured tensor before indexing it")
     return x if isinstance(x, Value) and x.dtype == _dtype(tape, dtype) else cast(tape, x, dtype)
 
 

@@ -58,6 +58,12 @@ def test_a_relative_position_table(page):
     assert_trains_alike(page["relative"], attend(page, bias=page["table"][None, :, columns]), page["table"])
 
 
+def test_distances_between_points(page):
+    distances = torch.cdist(page["points"], page["points"], compute_mode="donot_use_mm_for_euclid_dist")
+    bias = -page["fade"][:, None, None] * distances[:, None]
+    assert_trains_alike(page["nearby"], attend(page, bias=bias), page["points"])
+
+
 def test_a_forgetting_gate(page):
     gates = page["gate_logits"].sigmoid().log()
     bias = gates[..., None].expand(-1, -1, -1, 64).tril(-1).cumsum(2)

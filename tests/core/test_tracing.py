@@ -1,5 +1,6 @@
 """A traced function does what it does when called on tensors, or is refused. Nothing in it is ignored."""
 
+import inspect
 import itertools
 import math
 
@@ -169,6 +170,7 @@ def test_it_means_what_calling_it_does(score_mod, compiled):
     assert_close(with_gradients(attend(score_mod, compiled)), with_gradients(called_on_each_score(score_mod)))
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("score_mod", [casts, aliases, no_grad, distances, components])
 def test_so_does_the_reference(score_mod):
     out, _ = reference(F64, Q, K, V, score_mod=score_mod)
@@ -333,3 +335,33 @@ def test_a_table_need_not_cover_keys_that_are_hidden():
         assert_close(
             attention(Q[:, :, :3], K, V, score_mod=lambda s, b, h, p, j: s + W[j], **options), expected
         )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("owner", [torch.Tensor, torch.special, F], ids=lambda owner: owner.__name__)
+def test_every_operation_that_is_accepted_is_right(owner):
+    """Operands are read again afterwards, in case the operation wrote to one."""
+    accepted = 0
+    for name, operands in itertools.product(dir(owner), ("s", "sj", "j2", "xx")):
+        if name.startswith("_") or not inspect.isroutine(getattr(owner, name)):
+            continue
+
+        def score_mod(s, b, h, p, j, name=name, operands=operands):
+            values = {"s": s.sigmoid(), "j": j + 1, "x": X[p] * X[j], "2": 2}
+            first, *others = (values[letter] for letter in operands)
+            result = (
+                getattr(first, name)(*others)
+                if owner is torch.Tensor
+                else getattr(owner, name)(first, *others)
+            )
+            return (result + first).sum().double().tanh()
+
+        with torch.no_grad():
+            try:
+                found = attention(Q, K, V, score_mod=score_mod)
+                wanted = called_on_each_score(score_mod)
+            except (ValueError, TypeError, RuntimeError, AttributeError, IndexError):  # By us or by torch.
+                continue
+        accepted += 1
+        assert_close(found, wanted, equal_nan=True, msg=f"{name}({', '.join(operands)})")
+    assert accepted > 20
