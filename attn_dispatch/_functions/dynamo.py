@@ -137,9 +137,11 @@ class _State:
                 tape.fail("torch.compile can't follow torch.inference_mode() here. Use torch.no_grad()")
             elif name == "expand" and node.all_input_nodes[0].args[:1] == (self.root,):
                 self.values[node] = self.unplaced.pop(0)
-            elif name not in _METADATA and any(x in self.values for x in node.all_input_nodes):
+            elif name not in _METADATA and node.op.startswith("call_"):
                 with torch.set_grad_enabled(self.grad_enabled):
-                    self.values[node] = intercept(tape, node.target, *self.convert((node.args, node.kwargs)))
+                    result = intercept(tape, node.target, *self.convert((node.args, node.kwargs)))
+                if result is not None:
+                    self.values[node] = result
 
 
 _state = _State()

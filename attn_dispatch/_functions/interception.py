@@ -19,7 +19,7 @@ def intercept(tape: Tape, function: Any, args: Sequence[Any], kwargs: Mapping[st
     if _has_value(args) or (kwargs and _has_value([*kwargs.values()])):
         return apply(tape, name, args, kwargs)
     # The function runs once for all scores, and its tensors are read after it has returned.
-    if is_random(name) and kwargs.get("training", True):
+    if is_random(name) and kwargs.get("training", args[2] if "dropout" in name and args[2:] else True):
         tape.fail(f"can't draw random numbers, as {name}() does. Draw them outside, and index the tensor")
     writes = is_in_place(name) or name in ("__setitem__", "setitem") or kwargs.get("inplace")
     target = args[0] if writes and args else kwargs.get("out")

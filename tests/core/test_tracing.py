@@ -142,7 +142,7 @@ def grids(s, b, h, p, j):
 
 
 def untraced_writes(s, b, h, p, j):
-    first, table = X[p, 0], W * 2
+    first, table = X[p, 0], F.dropout(W * 2, 0.5, False)
     table[0] = 1
     table += 1
     return s * first + table[h]
@@ -303,13 +303,13 @@ def test_derivatives_at_ties_are_the_documented_ones(operation, slopes):
 
 
 def test_differences_of_float64_elements_survive_a_float32_call():
-    times = 1.7e9 + torch.arange(4, dtype=F64) / 3
+    times = (1.7e9 + torch.arange(4, dtype=F64) / 3).requires_grad_()
     functions = {
         "score_mod": lambda s, b, h, p, j: (s + times[p] - times[j]) * (times[j] - 1.7e9),
         "mask_mod": lambda b, h, p, j: times[j] >= times[p] - 0.5,
     }
     found, wanted = (attention(Q.to(x), K.to(x), V.to(x), **functions).double() for x in (torch.float32, F64))
-    results = [(out, torch.autograd.grad(out, [Q], WEIGHTS)) for out in (found, wanted)]
+    results = [(out, torch.autograd.grad(out, [Q, times], WEIGHTS)) for out in (found, wanted)]
     assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
@@ -343,7 +343,7 @@ def test_every_operation_that_is_accepted_is_right(owner):
     """Operands are read again afterwards, in case the operation wrote to one."""
     accepted = 0
     for name, operands in itertools.product(dir(owner), ("s", "sj", "j2", "xx")):
-        if name.startswith("_") or not inspect.isroutine(getattr(owner, name)):
+        if name.startswith(("_", "has_torch_function")) or not inspect.isroutine(getattr(owner, name)):
             continue
 
         def score_mod(s, b, h, p, j, name=name, operands=operands):
