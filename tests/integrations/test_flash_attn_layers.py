@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from attn_dispatch import InputError, UnsupportedError, attention, compat
-from attn_dispatch._integrations.imports import losses
+from attn_dispatch._integrations.imports import hub, losses
 from attn_dispatch._integrations.imports.contents import HUB, MODULES
 
 activations, dense, layer_norm, rms_norm, triton_norm = (
@@ -192,3 +192,29 @@ def test_vllms_flash_attention_3_takes_sinks():
     assert_close(packed, (expected[0], lse[0]))
     assert_close(vllm.flash_attn_func(q, k, v)[0], compat.flash_attn_func(q, k, v))
     assert "s_aux" in inspect.signature(vllm.flash_attn_varlen_func).parameters
+
+
+def test_which_of_the_hubs_repositories_are_served(monkeypatch):
+    kernels = ModuleType("kernels")
+    for name in ("get_kernel", "has_kernel", "load_kernel", "get_local_kernel"):
+        setattr(kernels, name, lambda repo_id, **options: options)
+    hub.patch_kernels(kernels)
+    monkeypatch.setenv("LOCAL_KERNELS", "a/b=/b:kernels-community/flash-attn2=/build")
+    for repository in ("kernels-community/activation", "kernels-community/flash-attn2"):
+        assert kernels.get_kernel(repository, version=1) == {"version": 1}
+    assert kernels.has_kernel("varunneal/flash-attention-3") is True
+    assert (
+        kernels.load_kernel(repo_id="kernels-community/flash-attn").flash_attn_func is compat.flash_attn_func
+    )
+
+    kernel, (q, k, v), sinks = (
+        kernels.get_kernel("kernels-community/vllm-flash-attn3"),
+        randn(3, 1, 4, 2, 8),
+        randn(2),
+    )
+
+    def layer(q):
+        out = kernel.flash_attn_interface.flash_attn_func(q, k, v, s_aux=sinks)[0]
+        return rms_norm.rms_norm(rearrange(out, "b s ... -> (b s) ..."), k[0, 0, 0], 0.1)
+
+    assert_close(torch.compile(layer, backend="eager", fullgraph=True)(q), layer(q))

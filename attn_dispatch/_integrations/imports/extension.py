@@ -71,7 +71,7 @@ def varlen_fwd(
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     scores = p_dropout, _scale(q, softmax_scale, gen), is_causal, window_size_left, window_size_right, softcap
     rest = alibi_slopes, return_softmax, block_table, leftpad_k, seqused_k, zero_tensors
-    return _into(out, passes.flash_attn_varlen_forward(q, k, v, *packing, *scores, *rest))
+    return _into(out, passes.flash_attn_varlen_forward(q, k, v, *(packing + scores + rest)))
 
 
 def bwd(
@@ -132,7 +132,7 @@ def varlen_bwd(
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     scores = p_dropout, _scale(q, softmax_scale, gen), is_causal, window_size_left, window_size_right, softcap
     rest = alibi_slopes, deterministic, rng_state, zero_tensors
-    return [dq, dk, dv, passes.flash_attn_varlen_backward(*tensors, *packing, *scores, *rest)]
+    return [dq, dk, dv, passes.flash_attn_varlen_backward(*(tensors + packing + scores + rest))]
 
 
 def fwd_kvcache(

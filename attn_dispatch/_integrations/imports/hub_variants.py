@@ -13,6 +13,10 @@ def _showing(function: Any, original: Callable[..., Any], parameters: list[inspe
     return function
 
 
+def _by_name(names: list[str], args: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(names[: len(args)], args, strict=True))
+
+
 def as_in_vllm(original: Callable[..., Any]) -> Any:
     """vLLM's FlashAttention-3 takes sinks as `s_aux`, and returns the LSE unasked unless it has a cache."""
     known = inspect.signature(original).parameters
@@ -24,7 +28,7 @@ def as_in_vllm(original: Callable[..., Any]) -> Any:
     flag = "return_attn_probs" if "return_attn_probs" in known else "return_softmax_lse"
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        kwargs.update(zip(names, args, strict=False))
+        kwargs.update(_by_name(names, args))
         sinks, with_lse = kwargs.pop("s_aux", None), kwargs.pop(flag, flag == "return_attn_probs")
         if sinks is None:
             return original(**kwargs, **{flag: with_lse})
@@ -42,6 +46,6 @@ def required_first(original: Callable[..., Any], required: str) -> Any:
     names = [*required.split(), *(name for name in known if name not in required.split())]
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        return original(**dict(zip(names, args, strict=False)), **kwargs)
+        return original(**_by_name(names, args), **kwargs)
 
     return _showing(function, original, [known[name] for name in names])
