@@ -1,9 +1,10 @@
 """Half-precision gradients stay accurate when K and V have large means, as projection biases give them.
 
 A backward pass that takes delta from the rounded output leaves a residue in each row of dS, and dQ multiplies
-it by the mean of K.
+it by the mean of K. The yardstick is eager attention wholly in the inputs' dtype, its softmax included.
 """
 
+import functools
 from unittest import mock
 
 import pytest
@@ -37,7 +38,7 @@ def with_masked_zeros():
 
 
 CASES = {
-    "causal": lambda: biased(qkv(1, 2, 192)) | CAUSAL,
+    "causal": lambda: biased(qkv(1, 2, 512)) | CAUSAL,
     "float16": lambda: biased(qkv(1, 4, 64, 192, kv_heads=2, dtype=F16)),
     "a small mean in every channel": lambda: biased(qkv(1, 2, 64, 256), 64, 1),
     "49 tokens": lambda: biased(qkv(2, 2, 49, dim=32)),
@@ -59,14 +60,24 @@ CASES = {
 }
 
 
+def eager_attention(**arguments):
+    dtype = arguments["q"].dtype
+
+    def finish(terms):
+        weights = terms.scores.to(dtype).softmax(-1)[..., :-1]
+        return (weights.float() @ terms.v.float()).to(dtype), terms.lse
+
+    return reference(dtype, **arguments, finish=finish)
+
+
 def errors(target, arguments, rows=slice(None)):
     """Return each gradient's error against float64, with that of eager attention in the same dtype."""
     arguments = target.fitted(arguments)
-    local, dtype = target.require(arguments), arguments["q"].dtype
+    local = target.require(arguments)
     d_out = torch.randn_like(arguments["q"])
     d_lse = torch.randn(d_out.shape[:3]) if "return_lse" in arguments else None
     actual = run(target.attention, local, **moved({"d_out": d_out, "d_lse": d_lse}, target.device))
-    eager = run(lambda **given: reference(dtype, **given), arguments, d_out, d_lse)
+    eager = run(eager_attention, arguments, d_out, d_lse)
     wide = {n: x.detach().double().requires_grad_() for n, x in arguments.items() if f"d_{n}" in eager}
     exact = run(lambda **given: reference(F64, **given), arguments | wide, d_out, d_lse)
     return {
@@ -107,7 +118,7 @@ def test_keys_without_a_mean_keep_their_bits(target):
 def test_a_trained_table_is_within_twice_eagers_error(target):
     """Each of its entries sums most of a row of dS, as the far buckets of a relative bias do."""
     arguments = target.fitted(biased(qkv(1, 2, 128, 192, dtype=BF16)))
-    dtype, d_out = arguments["q"].dtype, torch.randn_like(arguments["q"])
+    d_out = torch.randn_like(arguments["q"])
 
     def options(table):
         return {"score_mod": lambda score, b, h, p, j: score + table[h, p, (j >= 4).long()], "q_offset": 0}
@@ -117,16 +128,14 @@ def test_a_trained_table_is_within_twice_eagers_error(target):
         out = attend(leaf)
         return torch.autograd.grad(out, leaf, d_out.to(out))[0].cpu()
 
-    def by_reference(compute):
+    def with_a_bias(attend):
         buckets = (torch.arange(192) >= 4).long()
-        return lambda leaf: reference(compute, **arguments, bias=leaf[None, :, :, buckets])[0]
+        return lambda leaf: attend(**arguments, bias=leaf[None, :, :, buckets])[0]
 
     def by_target(leaf):
         return target.attention(**target.require(arguments | options(leaf)))
 
     actual = gradient(by_target, target.device, torch.float32)
-    eager, exact = (
-        gradient(by_reference(dtype), "cpu", torch.float32),
-        gradient(by_reference(F64), "cpu", F64),
-    )
+    eager = gradient(with_a_bias(eager_attention), "cpu", torch.float32)
+    exact = gradient(with_a_bias(functools.partial(reference, F64)), "cpu", F64)
     assert (actual - exact).norm() <= 2 * (eager - exact).norm()
