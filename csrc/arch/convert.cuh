@@ -49,11 +49,13 @@ DEVICE T quantize(float x) {
   if constexpr (kSame<T, i8>) {
     return x != x ? 0 : i8(rintf(bounded));
   } else {
-    constexpr int kDroppedBits = 20, kBiasGap = 127 - 7;
+    constexpr int kDroppedBits = 20, kBiasDifference = 127 - 7;
     const u32 sign = __float_as_uint(x) >> 24 & 0x80, bits = __float_as_uint(fabsf(bounded));
     const u32 rounded = (bits + (1 << (kDroppedBits - 1)) - 1 + (bits >> kDroppedBits & 1)) >> kDroppedBits;
     const u32 subnormal = u32(rintf(fabsf(bounded) * 0x1p9f));
-    return {u8(sign | (x != x ? 0x7f : fabsf(bounded) < 0x1p-6f ? subnormal : rounded - (kBiasGap << 3)))};
+    return {u8(sign | (x != x                     ? 0x7f
+                       : fabsf(bounded) < 0x1p-6f ? subnormal
+                                                  : rounded - (kBiasDifference << 3)))};
   }
 }
 

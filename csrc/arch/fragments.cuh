@@ -1,4 +1,4 @@
-// Matrices spread over a warp's registers, in the layout that mma.sync and wgmma share.
+// Accumulators and operands in a warp's registers, in the fragment layout of mma.sync and wgmma.
 #pragma once
 
 #include "arch/lanes.cuh"
@@ -6,7 +6,7 @@
 
 namespace ad {
 
-// A lane holds two adjacent columns of every 8, in two rows of every 16. A quad of lanes shares its rows.
+// A lane holds two adjacent columns of every 8, in two rows of every 16. A quad (4 lanes) shares its rows.
 using MmaLayout = LaneLayout<8, 2, 3, 0b11>;
 static_assert(Mma::kRows == 16 && Mma::kColumns == 8, "other shapes need another layout");
 
@@ -51,6 +51,7 @@ struct Accumulator : MmaLayout {
 // A half-precision matrix in registers, as the left operand of a product.
 template <int kRows, int kColumns>
 struct Fragments {
+  static constexpr bool kByDepth = false;
   u32 block[kRows / 16][kColumns / 16][4];
 
   Fragments() = default;
@@ -68,6 +69,7 @@ struct Fragments {
     }
   }
 
+  DEVICE const auto& slice(int k) const { return block[0][k]; }
   DEVICE void load(u32 (&r)[4], int m, int k) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) r[i] = block[m][k][i];

@@ -5,7 +5,7 @@
 
 namespace ad {
 
-// A butterfly over the lanes whose indices differ only in the bits kBits. All of them get the result.
+// A butterfly reduction over the lanes whose indices differ only in the bits kBits. All get the result.
 template <u32 kBits, class T, class Join>
 DEVICE T reduce_lanes(T value, Join join) {
 #pragma unroll
@@ -15,7 +15,7 @@ DEVICE T reduce_lanes(T value, Join join) {
   return value;
 }
 
-// The lanes that share a row differ in the bits kBits.
+// Reductions over a row, which is held by the lanes whose indices differ only in the bits kBits.
 template <u32 kBits>
 struct RowLanes {
   static constexpr u32 kRowLanes = kBits;
@@ -28,13 +28,13 @@ struct RowLanes {
   }
 };
 
-// A lane holds every kRowGap-th row, and kRun adjacent columns of every 2^kPeriodBits.
-template <int kRowGap, int kRun, int kPeriodBits, u32 kRowLaneBits>
+// A lane holds every kRowStride-th row, and kRun adjacent columns of every 2^kPeriodBits.
+template <int kRowStride, int kRun, int kPeriodBits, u32 kRowLaneBits>
 struct LaneLayout : RowLanes<kRowLaneBits> {
-  // A lane numbers its own rows r and columns c from 0. These give their distance from its first.
-  static DEVICE constexpr int row_step(int r) { return r * kRowGap; }
+  // A lane numbers its own rows r and columns c from 0. These give their offsets from its first element.
+  static DEVICE constexpr int row_step(int r) { return r * kRowStride; }
   static DEVICE constexpr int column_step(int c) { return c / kRun * (1 << kPeriodBits) + c % kRun; }
-  // How many of a lane's columns have a step under `step`; 0 or less if none.
+  // How many of a lane's columns have an offset under `step`; 0 or less if none.
   static DEVICE int columns_before(int step) {
     return (step >> kPeriodBits) * kRun + lesser(step & ((1 << kPeriodBits) - 1), kRun);
   }

@@ -5,8 +5,9 @@
 
 namespace ad {
 
-// Reads a tile in blocks of 16 rows by 32 bytes. `outer` runs along the result's rows (left) or columns
-// (right), and `depth` along the axis that is summed. kDepthIsRows says which of them the tile's rows are.
+// Reads a tile with ldmatrix, in blocks of 16 rows by 32 bytes. `outer` is the GEMM's M axis (left operand)
+// or N axis (right operand), and `depth` is its K axis. kDepthIsRows says whether the tile's rows run along
+// K.
 template <bool kLeft, bool kDepthIsRows, class Tile>
 class SharedOperand {
  public:
@@ -20,7 +21,7 @@ class SharedOperand {
 
   DEVICE void load(u32 (&r)[4], int outer, int depth) const {
     const int rows = kDepthIsRows ? depth : outer, columns = kDepthIsRows ? outer : depth;
-    load_matrices<kDepthIsRows>(r, tile_.address(row_, chunk_, rows * 16, columns * 2));
+    ldmatrix<kDepthIsRows>(r, tile_.address(row_, chunk_, rows * 16, columns * 2));
   }
 
  private:

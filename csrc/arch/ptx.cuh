@@ -16,7 +16,7 @@ DEVICE T& shared_at(u32 address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-// A predicated load of 1, 2 or 4 bytes. In a branch, each load would compute its address anew.
+// A predicated load of 1, 2 or 4 bytes. With a branch instead, each load would recompute its address.
 template <int kBytes>
 DEVICE u32 load_or_zero(const void* source, bool valid) {
   u32 bits = 0;
@@ -33,16 +33,16 @@ DEVICE u32 load_or_zero(const void* source, bool valid) {
 
 DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
-// Hides how an address came about. The compiler would otherwise derive each of its neighbours from scratch,
-// in 64-bit arithmetic, where one addition or a constant in the instruction does.
+// Hides from the compiler how an address was computed. It would otherwise recompute each nearby address in
+// 64-bit arithmetic, where one addition or an immediate offset is enough.
 template <class T>
 DEVICE T* opaque(T* address) {
   asm("" : "+l"(address));
   return address;
 }
 
-// threadIdx.x, read anew. The compiler can't lift what is computed from it out of an enclosing loop, where it
-// would fill registers that a kernel has better uses for.
+// threadIdx.x as a volatile read. The compiler can't hoist what is computed from it out of a loop, where it
+// would occupy registers for the whole loop.
 DEVICE u32 fresh_thread_index() {
   u32 index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -63,8 +63,8 @@ DEVICE void load_from_l2(Vector<float, 4>& x, const void* source, bool valid) {
                : "memory");
 }
 
-// Adds one and returns the old count. Between two barriers, it publishes the block's writes, and shows the
-// block those of all that arrived before.
+// An atomic increment with acquire and release semantics, which returns the old count. Placed between two
+// __syncthreads(), it publishes the block's writes and lets it see those of the blocks that arrived before.
 DEVICE u64 count_arrival(u64* count) {
   u64 before;
 #if TARGET_ARCH >= 70

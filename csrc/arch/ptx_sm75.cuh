@@ -21,7 +21,7 @@ DEVICE void sync_named(int id, int threads) {
 
 // Loads four 8x8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
 template <bool kTranspose>
-DEVICE void load_matrices(u32 (&r)[4], u32 address) {
+DEVICE void ldmatrix(u32 (&r)[4], u32 address) {
 #define AD_LDMATRIX(FORM)                                                                 \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" FORM ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                           \

@@ -9,19 +9,17 @@ namespace ad {
 struct CpAsync {
   static constexpr bool kIsAsynchronous = true;
 
-  // No eviction policy, though evict_first gains decoding about 0.5%. CUDA 13.0's assembler turns that into
-  // an illegal instruction wherever it keeps part of the destination in a uniform register.
-  static DEVICE void chunk(u32 destination, const void* source, bool valid = true) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-                 "r"(valid ? 16 : 0)
-                 : "memory");
-  }
-
-  // Reads only the first `bytes` of a chunk. The rest become zeros.
+  // Reads the first `bytes` of a chunk, and zeros the rest. An evict_first policy would gain decoding about
+  // 0.5%, but CUDA 13.0's assembler makes an illegal instruction of it if the destination uses a uniform
+  // register.
   static DEVICE void part(u32 destination, const void* source, int bytes) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                  "r"(bytes)
                  : "memory");
+  }
+
+  static DEVICE void chunk(u32 destination, const void* source, bool valid = true) {
+    part(destination, source, valid ? 16 : 0);
   }
 
   static DEVICE void word(u32 destination, const void* source, bool valid) {
@@ -38,8 +36,8 @@ struct CpAsync {
   }
 };
 
-// The inverse of load_matrices<false>.
-DEVICE void store_matrices(u32 row_address, const u32 (&r)[4]) {
+// The inverse of ldmatrix<false>.
+DEVICE void stmatrix(u32 row_address, const u32 (&r)[4]) {
 #if TARGET_ARCH >= 90
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
                "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
@@ -88,11 +86,11 @@ struct MmaM16N8K8 {
   static constexpr int kRows = 16, kColumns = 8, kDepth = 8;
   static constexpr u32 kOperandBits = 0xffffe000u;
 
-  // The same, hidden from the assembler behind the grid's unused second axis. Else it would drop a masking
-  // that the instruction does anyway, even where it must then move the operand to the register that is read.
+  // The same mask, made opaque to the assembler with blockIdx.y, which is always 0. The assembler would
+  // otherwise drop the masking as redundant, even where it then needs a move to get the operand into place.
   static DEVICE u32 opaque_operand_bits() { return kOperandBits | blockIdx.y; }
 
-  // Volatile, or the compiler would line up the products of one sum, where each waits for the last.
+  // It is volatile, or the compiler would put one accumulator's MMAs in a row, each waiting for the last.
   static DEVICE void multiply_add(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2]) {
     asm volatile(
         "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
@@ -148,16 +146,16 @@ DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
   return d;
 }
 
-// Waits until a count in global memory has reached `least`, and shows this thread what came before that.
-DEVICE void await_count(const u32* count, u32 least) {
+// Spins until a counter in global memory has reached `least`, with acquire semantics.
+DEVICE void semaphore_wait(const u32* count, u32 least) {
   u32 seen;
   do {
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
   } while (seen < least);
 }
 
-// Adds one, after all writes that this thread has made, or has seen through a barrier.
-DEVICE void raise_count(u32* count) {
+// Increments the counter, with release semantics.
+DEVICE void semaphore_release(u32* count) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
 }
 

@@ -6,22 +6,21 @@
 namespace ad {
 
 // Must come between ordinary writes to registers and the products that use them.
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kPending>
-DEVICE void wait_products() {
+DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // Keeps the compiler from moving any use of a register across this point.
-DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
-DEVICE void pin(int& x) { asm volatile("" : "+r"(x)::"memory"); }
-DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+DEVICE void fence_operand(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void fence_operand(int& x) { asm volatile("" : "+r"(x)::"memory"); }
+DEVICE void fence_operand(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 
-// The instruction names each register of the sum, and asm takes literal text only. AD_SUMS_n(NAMES) spells
-// the names for n columns and AD_SUMS_n(OPERANDS) their operands. AD_WGMMA takes the numbers of those that
-// follow.
+// wgmma lists every accumulator register, and asm takes only literal text. AD_SUMS_n(NAMES) spells the list
+// for n columns, and AD_SUMS_n(OPERANDS) its asm operands. AD_WGMMA takes the numbers of the later operands.
 // clang-format off
 #define AD_NAMES(n, a, b, c, d, e, f, g, h) "%" #a ",%" #b ",%" #c ",%" #d ",%" #e ",%" #f ",%" #g ",%" #h
 #define AD_AND_NAMES ","
@@ -100,7 +99,7 @@ DEVICE void wgmma(float (&sum)[kBlocks][4], const Left& a, u64 b, bool add) {
   if constexpr (kBlocks * 8 == N && kSame<Sum, int>) { AD_BYTES(N, "s32.s8.s8", INTS, "", __VA_ARGS__) } \
   else if constexpr (kBlocks * 8 == N) { AD_BYTES(N, "f32.e4m3.e4m3", OPERANDS, ", 1, 1", __VA_ARGS__) }
 
-// The same, 32 deep: on int8 for sums of ints, and else on float8. Neither operand can be by depth.
+// The same with K = 32: on int8 if the sums are ints, and otherwise on float8. Both operands are K-major.
 template <class Sum, int kBlocks, class Left>
 DEVICE void wgmma_bytes(Sum (&sum)[kBlocks][4], const Left& a, u64 b, bool add) {
   static_assert(kBlocks == 8 || kBlocks == 12 || kBlocks == 16);

@@ -20,7 +20,7 @@ struct SharedTile {
 
   u32 base;
 
-  // The steps should be constants, and `row_step` a multiple of 8. Then few registers hold all addresses.
+  // The steps should be constants, and `row_step` a multiple of 8, so that they become immediate offsets.
   DEVICE u32 address(int row, int chunk, int row_step = 0, int chunk_step = 0) const {
     const u32 permuted = (chunk + chunk_step % kRun) ^ (u32(row) % 8 / (8 / kRun));
     return base + (row * kPitch + permuted * kChunkBytes) +
@@ -46,8 +46,8 @@ DEVICE void for_own_rows(int thread, Visit visit) {
   }
 }
 
-// Starts copying one row's share, of which `source` is the first chunk. Columns from kWidth on, and invalid
-// rows, become zeros. The row is shared out as in a tile of type Stored, which may be narrower than `tile`.
+// Starts copying this thread's chunks of a row, from `source` on. Invalid rows, and columns from kWidth on,
+// become zeros. Threads divide the row as in a tile of type Stored, which may be narrower than `tile`.
 template <int kWidth, class Stored, class Tile, class T>
 DEVICE void copy_row(const Tile& tile, int row, int chunk, int row_step, const T* source, bool valid) {
   constexpr int kElements = kChunkBytes / sizeof(T), kRealChunks = kWidth / kElements;
@@ -70,8 +70,8 @@ DEVICE void load_tile(const Tile& tile, const Rows<const T>& rows, int first, Sp
   });
 }
 
-// load_tile() in two steps, between which the threads do other work. Without asynchronous copies, the rows
-// spend that time in registers, and the tile is free until finish().
+// load_tile() in two steps, so that other work can hide the loads. Without cp.async, the rows wait in
+// registers, and the tile in shared memory may still be read until finish().
 template <class Tile, int kThreads>
 class TileCopy {
  public:
@@ -117,8 +117,7 @@ DEVICE void store_fragments(const Tile& tile, const Fragments<kRows, kColumns>& 
 #pragma unroll
     for (int n = 0; n < kColumns / 16; ++n) {
       if constexpr (TARGET_ARCH >= 90) {
-        store_matrices(tile.address(first_row + lane % 16, chunk + lane / 16, m * 16, n * 2),
-                       source.block[m][n]);
+        stmatrix(tile.address(first_row + lane % 16, chunk + lane / 16, m * 16, n * 2), source.block[m][n]);
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {

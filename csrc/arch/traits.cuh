@@ -17,7 +17,7 @@ struct MmaM16N8K8Twice {
   }
 };
 
-// Turing has no cp.async. A warp waits for its own loads here; TileCopy spares it that where it matters.
+// Turing has no cp.async, so these copies block. The main loops avoid that wait by using TileCopy.
 struct CopyThroughRegisters {
   static constexpr bool kIsAsynchronous = false;
   static constexpr int kWholeChunk = sizeof(Chunk);

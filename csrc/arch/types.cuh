@@ -64,6 +64,9 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <class T>
+T by_value(const T&);  // For decltype, to drop const and references.
+
 constexpr int kWarpSize = 32;
 constexpr u32 kAllLanes = 0xffffffffu;
 constexpr float kLog2E = 1.4426950408889634f;
@@ -111,6 +114,7 @@ struct Rows {
   i64 stride;
 
   DEVICE T* operator[](int row) const { return first + row * stride; }
+  DEVICE Rows from_column(int column) const { return {first + column, stride}; }
 };
 
 }  // namespace ad

@@ -50,11 +50,11 @@ struct PanelTile {
                          threadIdx.x % kPanelChunks * kChunkBytes) = Chunk{};
       }
     }
-    publish_shared();
+    fence_proxy_async();
   }
 };
 
-// A tile as an operand of wgmma. With kByDepth, its rows run along the summed axis.
+// A shared-memory descriptor for wgmma. With kByDepth the operand is MN-major: its rows run along K.
 template <bool kDepthIsRows, class Tile>
 class PanelOperand {
  public:
@@ -82,7 +82,7 @@ class PanelOperand {
   const u32 low_;
 };
 
-// An operand whose rows are the result's rows or columns, and one whose rows are summed over.
+// by_outer() makes a K-major operand, such as K in Q K^T, and by_depth() an MN-major one, such as V in P V.
 template <class Tile>
 DEVICE auto by_outer(const Tile& tile, int first = 0) {
   return PanelOperand<false, Tile>(tile, first);
@@ -97,65 +97,42 @@ template <int kColumns>
 using GroupAccumulator = Accumulator<16, kColumns>;
 
 template <int kColumns, class Sum>
-DEVICE void pin(Accumulator<16, kColumns, Sum>& sum) {
-  sum.each([&](int r, int c) { pin(sum.at(r, c)); });
+DEVICE void fence_operand(Accumulator<16, kColumns, Sum>& sum) {
+  sum.each([&](int r, int c) { fence_operand(sum.at(r, c)); });
 }
 
 template <int kColumns>
-DEVICE void pin(Fragments<16, kColumns>& a) {
+DEVICE void fence_operand(Fragments<16, kColumns>& a) {
 #pragma unroll
-  for (int i = 0; i < kColumns / 4; ++i) pin(a.block[0][i / 4][i % 4]);
+  for (int i = 0; i < kColumns / 4; ++i) fence_operand(a.block[0][i / 4][i % 4]);
 }
 
-// Starts sum = a * b, or sum += a * b, as one group for wait_products().
-template <int kDepth, int kColumns, bool kLeftByDepth, class Tile, class Right>
-DEVICE void start_product(GroupAccumulator<kColumns>& sum, const PanelOperand<kLeftByDepth, Tile>& a,
-                          const Right& b, bool add = false) {
-  begin_products();
+template <bool kByDepth, class Tile>
+DEVICE void fence_operand(const PanelOperand<kByDepth, Tile>&) {}
+
+// Issues sum = a * b, or sum += a * b, as one wgmma group. `a` is a PanelOperand or Fragments. An 8-bit
+// operand is given as a half-precision one of half the depth.
+template <int kDepth, int kOperandBits = 16, class Sum, class Left, class Right>
+DEVICE void start_product(Sum& sum, Left&& a, const Right& b, bool add = false) {
+  fence_operand(a);
+  wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < kDepth / 16; ++k) {
-    wgmma<kLeftByDepth, Right::kByDepth>(sum.block[0], a.slice(k), b.slice(k), add || k > 0);
+  for (int k = 0; k < kDepth * kOperandBits / 256; ++k) {
+    if constexpr (kOperandBits == 8) {
+      wgmma_bytes(sum.block[0], a.slice(k), b.slice(k), add || k > 0);
+    } else {
+      wgmma<decltype(by_value(a))::kByDepth, Right::kByDepth>(sum.block[0], a.slice(k), b.slice(k),
+                                                              add || k > 0);
+    }
   }
-  commit_products();
+  wgmma_commit();
 }
 
-template <int kDepth, int kColumns, class Right>
-DEVICE void start_product(GroupAccumulator<kColumns>& sum, Fragments<16, kDepth>& a, const Right& b,
-                          bool add) {
-  pin(a);
-  begin_products();
-#pragma unroll
-  for (int k = 0; k < kDepth / 16; ++k) {
-    wgmma<false, Right::kByDepth>(sum.block[0], a.block[0][k], b.slice(k), add || k > 0);
-  }
-  commit_products();
-}
-
-// The same on 8-bit operands, given as half-precision ones of half the depth.
-template <int kPairs, int kColumns, class Sum, class Tile>
-DEVICE void start_byte_product(Accumulator<16, kColumns, Sum>& sum, Fragments<16, kPairs>& a,
-                               const PanelOperand<false, Tile>& b, bool add = false) {
-  pin(a);
-  begin_products();
-#pragma unroll
-  for (int k = 0; k < kPairs / 16; ++k) wgmma_bytes(sum.block[0], a.block[0][k], b.slice(k), add || k > 0);
-  commit_products();
-}
-
-template <int kPairs, int kColumns, class Sum, class Left, class Right>
-DEVICE void start_byte_product(Accumulator<16, kColumns, Sum>& sum, const PanelOperand<false, Left>& a,
-                               const PanelOperand<false, Right>& b) {
-  begin_products();
-#pragma unroll
-  for (int k = 0; k < kPairs / 16; ++k) wgmma_bytes(sum.block[0], a.slice(k), b.slice(k), k > 0);
-  commit_products();
-}
-
-// Waits until only the kPending newest products still run, and hands back those that have ended.
+// Waits until only the kPending newest wgmma groups still run. Pass the accumulators of those that end.
 template <int kPending, class... Sums>
 DEVICE void finish_products(Sums&... sums) {
-  wait_products<kPending>();
-  (pin(sums), ...);
+  wgmma_wait<kPending>();
+  (fence_operand(sums), ...);
 }
 
 // Exchanges words within a quad: lane t gets word t of each lane.

@@ -1,8 +1,7 @@
-// The one declaration of what the host passes to kernels. The host makes its packers by parsing this file.
+// The one declaration of what the host passes to kernels. The host makes its packers by parsing this file, so
+// it may hold only enums and naturally aligned structs of scalars, pointers, earlier structs and byte arrays.
 //
-// So it holds, beside one enum, only structs of scalars, pointers, earlier structs and byte arrays, each
-// naturally aligned. Functions on them live with their users. A pointer is void where the variant decides
-// what it points to.
+// A "batch head" is one head of one batch row or, in a varlen call, one head of all the sequences.
 #pragma once
 
 #include "arch/types.cuh"
@@ -14,12 +13,12 @@ struct Strides {
   i64 batch, head, row;
 };
 
-// Of a tensor that broadcasts to the scores; 0 where it does.
+// The strides of a mask or a bias, with 0 for the axes that broadcast.
 struct ScoreStrides {
   i64 batch, head, query, key;
 };
 
-// Of a tensor with one or two axes, whose dtype is not worth a kernel variant.
+// The strides of a tensor with one or two axes, whose dtype is not worth a kernel variant.
 struct TypedStrides {
   i64 outer, inner;
   int dtype;  // A DType.
@@ -43,10 +42,10 @@ struct Inputs {
   const void *captured_4, *captured_5, *captured_6, *captured_7;
 };
 
-// What stays the same from one run of a plan to the next.
+// The sizes, strides and scalar options of a call.
 struct Problem {
   Strides q, k, v, k_scale, v_scale;
-  Strides lse;  // Of anything with one number for each query.
+  Strides lse;  // Also of every other tensor with one number for each query.
   ScoreStrides mask, bias;
   TypedStrides alibi_slopes, sinks, q_offset, kv_starts, kv_lens, cu_seqlens_q, cu_seqlens_k, block_table;
   i64 fixed_offset;               // Used if has_fixed_offset.
@@ -55,11 +54,11 @@ struct Problem {
   int has_fixed_offset;
   int batch, heads, kv_heads, group;
   int q_rows;  // The length axis of q: all tokens, if varlen.
-  int k_rows;  // Likewise; if paged, what a row of block_table can hold.
+  int k_rows;  // The length axis of k or, if paged, the keys that a row of block_table can hold.
   int pages, page_size;
   Divisor page_keys;  // Divides by page_size.
   int k_scale_dtype, v_scale_dtype;
-  u32 dropout_threshold;  // Of 2^16, so rates are multiples of 2^-16.
+  u32 dropout_threshold;  // Out of 2^16, so rates are multiples of 2^-16.
   float dropout_scale;
   float scale, softcap, scale_over_softcap;
   ScoreStrides block_mask;
@@ -87,7 +86,7 @@ struct Outputs {
   Strides strides;
 };
 
-// What the masks leave of a tile. classify.cu or classify_scores.cu finds it.
+// Whether the masks hide all, some or none of a tile's scores. classify.cu or classify_scores.cu finds out.
 enum TileKind : u8 { kEmptyTile, kMixedTile, kFullTile };
 
 struct TileMap {
@@ -96,28 +95,28 @@ struct TileMap {
   ScoreStrides strides;  // By tile.
 };
 
-// A block for each tile of each stream: one head of one batch row, or of all varlen sequences.
+// The grid has a block for each tile of each batch head. schedule.cuh gives their order.
 struct Schedule {
-  int tiles;  // In each stream.
+  int tiles;  // In each batch head.
   int batch_heads;
-  int section;       // Streams whose data fit in the L2 cache together.
-  int last_section;  // Its number. It has all the streams that are left.
-  int heads;         // Streams in a batch row.
+  int section;       // The number of batch heads whose data fit in the L2 cache together.
+  int last_section;  // The index of the last section, which takes all remaining batch heads.
+  int heads;         // In one batch row.
 };
 
-// How split-KV shares out the keys, and where the partial results go.
+// How split-KV divides the keys, and where the partial results go. See split_kv.cuh.
 struct Split {
   u8* workspace;                  // Starts with the partial outputs.
   i64 softmaxes_at, counters_at;  // In bytes.
-  u32 num_splits;                 // Of a stream: for each sequence or, if `balanced`, for all together.
-  u32 min_keys;                   // A block is worth starting for this many.
-  u32 switch_keys;                // Going on to another sequence takes about as long as reading this many.
-  int rows;                       // Of a key head.
+  u32 num_splits;                 // For each sequence or, with stream_k, for all sequences together.
+  u32 min_keys;                   // Stream-K gives a block at least this many keys.
+  u32 switch_keys;                // Moving to another sequence costs as much as reading this many keys.
+  int rows;                       // The rows of one KV head: the queries times the GQA group.
   u32 row_tiles;
   bool stream_k;
-  bool has_bounds;     // Tensors say which keys a sequence sees.
-  bool fused_combine;  // The last block to finish a sequence merges its parts. Otherwise combine.cu does.
-  u8 combine_threads;  // Those of combine.cu that share a piece of the output.
+  bool has_bounds;     // Index tensors, such as kv_lens, say which keys a sequence sees.
+  bool fused_combine;  // A sequence's last block combines its splits. Otherwise combine.cu does.
+  u8 combine_threads;  // How many threads of combine.cu divide the splits of one piece of the output.
 };
 
 // What a backward pass reads and writes, beyond the inputs.
@@ -125,14 +124,14 @@ struct Gradients {
   const void *out, *d_out;
   const float *lse, *d_lse;
   Saved saved;
-  float* row_terms;  // Scratch: the StoredTerms of backward.cuh.
-  float* d_q_sums;   // Scratch: dQ in float32. Null where another way sums it.
-  float* d_sinks;    // Each query's term of that gradient, or null.
-  u32* turns;        // Scratch for turns.cuh, or null.
+  float* row_terms;  // Workspace for the StoredTerms of backward.cuh.
+  float* d_q_sums;   // Workspace for dQ in float32, or null if the kernels need none.
+  float* d_sinks;    // Each query's contribution to the sinks' gradient, or null.
+  u32* turns;        // Workspace for turns.cuh, or null.
   void *d_q, *d_k, *d_v;
-  float* d_captured;  // Starts as zeros. Those of the trained tensors, each contiguous, end to end.
+  float* d_captured;  // The gradients of score_mod's captured tensors, end to end. They start as zeros.
   Strides out_strides, d_out_strides, d_q_strides, d_k_strides, d_v_strides;
-  i64 query_tiles, row_groups;  // In each stream. The latter are StoredTerms' groups of rows.
+  i64 query_tiles, row_groups;  // In each batch head. A row group is StoredTerms::kGroup rows.
 };
 
 struct Axes {
@@ -144,11 +143,11 @@ struct alignas(64) TensorMap {
   u8 bytes[128];
 };
 
-// The scratch space of eight_bit.cuh. The first three have an entry for each tile of keys.
+// The workspace of eight_bit.cuh. The first three have an entry for each tile of keys.
 struct EightBit {
   u8 *keys, *values;
   void *scales, *channels;
-  u32 tiles;  // In each stream.
+  u32 tiles;  // In each batch head.
 };
 
 // attention/survey.cu and attention/quantize.cu
@@ -163,7 +162,7 @@ struct WidenArguments {
   Params params;
   void* k;
   void* v;
-  int* block_table;  // Of a paged copy.
+  int* block_table;  // For the copy of a paged cache.
   Strides k_strides;
   Strides v_strides;
   Schedule schedule;
@@ -205,12 +204,12 @@ struct Sm90ForwardArguments {
   Params params;
   Outputs outputs;
   Split split;
-  u64 head_shift;  // A tile has room for 2^head_shift heads, with at least a warp's 16 rows for each.
+  u64 head_shift;  // A tile packs 2^head_shift heads, with at least a warp's 16 rows for each.
   TileMap map;
   Schedule schedule;
-  u32* counter;  // Starts at 0 and hands out work. Null where blocks take work in turn.
+  u32* counter;  // For dynamic scheduling, and starts at 0. If null, blocks take work round-robin.
   EightBit eight_bit;
-  int first_column;  // Of the output, where wide values are computed in slices.
+  int first_column;  // The output's first column, where wide values are computed in slices.
 };
 
 // decode/split_kv.cu, fp32/decode.cu, attention/combine.cu, and wide/ with few queries
@@ -223,7 +222,7 @@ struct SplitArguments {
 // kv_indices: the keys that each query sees.
 struct KeyLists {
   const void* indices;
-  ScoreStrides strides;  // Its heads are key heads, and its keys places in a list.
+  ScoreStrides strides;  // The head axis counts KV heads, and the key axis positions in a list.
   int length, dtype;
 };
 
@@ -231,16 +230,16 @@ struct KeyLists {
 struct TiledArguments {
   SplitArguments common;
   KeyLists lists;
-  u32 tiles;            // Of rows, in one key head of one batch row or of all varlen sequences.
-  u32 blocks_per_tile;  // Blocks for each tile.
+  u32 tiles;  // The tiles of rows in one KV head of one batch row, or of all varlen sequences.
+  u32 blocks_per_tile;
 };
 
-// wide/ and attention/combine.cu, with a prefix that all sequences share. The Split is of the keys behind it.
+// wide/ and attention/combine.cu, with a prefix that all sequences share. The Split is for the later keys.
 struct PrefixArguments {
   SplitArguments common;
   int keys, num_splits;
-  int first_item;   // Of the prefix's parts.
-  u32 first_block;  // That takes one of them.
+  int first_item;   // The index of the prefix's first split in the workspace.
+  u32 first_block;  // The first block that works on the prefix.
 };
 
 // tf32/forward.cu
@@ -258,7 +257,7 @@ struct BackwardArguments {
   Schedule schedule;
 };
 
-// dK or dV, and its parts. Those are contiguous, and each key head's follow each other.
+// dK or dV, and its partial sums. Those are contiguous, and each KV head's follow each other.
 struct SummedSide {
   const void* partials;
   void* sum;
@@ -269,7 +268,7 @@ struct SummedSide {
 // attention/sum_group_splits.cu
 struct SumGroupSplitsArguments {
   SummedSide k, v;
-  u32 key_blocks;  // The rest take v.
+  u32 key_blocks;  // The number of blocks that sum dK. The rest sum dV.
   u32 num_splits, batch_heads, heads, rows;
 };
 
@@ -291,18 +290,18 @@ struct Sm90BackwardArguments {
 // strips/scores.cu and strips/products.cu
 struct StripArguments {
   BackwardArguments backward;
-  void* weights;                                         // Scratch: P and dS.
+  void* weights;                                         // Workspace for P and dS.
   int first_batch_head, batch_heads, first_slot, slots;  // The tiles of keys that make up the strip.
-  int reach;            // The most tiles of one head's queries that see one of them.
-  int blocks_per_tile;  // Blocks of scores.cu for each of them.
+  int reach;            // The most query tiles of one head that see a tile of keys.
+  int blocks_per_tile;  // How many blocks of scores.cu share a tile of keys.
 };
 
 // sm80/backward_bias.cu and fp32/backward_bias.cu
 struct BiasArguments {
   BackwardArguments backward;
   void* d_bias;  // Contiguous.
-  Axes shape;    // A summed axis has a few parts, or one tile for queries and keys. The host sums those.
-  Axes repeats;  // How many rows, heads or tiles each one stands for.
+  Axes shape;    // A broadcast axis keeps a few splits, or one tile of queries or keys. The host sums those.
+  Axes repeats;  // How many batch rows, heads or tiles a block sums along each axis.
 };
 
 // short/forward.cu
@@ -314,7 +313,7 @@ struct ShortForwardArguments {
 // short/backward.cu and short/backward_by_keys.cu
 struct ShortBackwardArguments {
   Params params;
-  Gradients gradients;  // With no scratch space.
+  Gradients gradients;  // Its workspace pointers are null.
   void* d_bias;
 };
 
@@ -331,7 +330,7 @@ struct AppendProblem {
   AppendSide k, v, q;
   TypedStrides kv_lens, block_table, cu_seqlens, cos, sin;
   int batch, pages, page_size;
-  int capacity;          // Of a row.
+  int capacity;          // The most tokens that a batch row can hold.
   int positions, pairs;  // The sizes of the rotary tables. Without them, the capacity and 0.
   int step_queries;
   bool interleaved, queries_advance;
@@ -353,19 +352,19 @@ struct AppendArguments {
 struct ClassifyArguments {
   const u8* mask;
   u8* kinds;   // Contiguous.
-  void* bits;  // Likewise, or null.
+  void* bits;  // Contiguous, or null.
   ScoreStrides strides;
   int heads, queries, keys;  // The mask's own sizes. Where it broadcasts: 1, or for keys a tile.
   int tile_queries, tile_keys;
   int aligned;     // Whether every row of a tile starts on 16 bytes.
-  int lane_bytes;  // Of a word of the bits.
+  int lane_bytes;  // The size of one lane's word of MaskBits.
 };
 
 // attention/classify_scores.cu
 struct ClassifyScoresArguments {
   Params params;
   u8* kinds;   // Contiguous.
-  Axes shape;  // Of the kinds. Rows and heads that are all alike count as one.
+  Axes shape;  // The shape of `kinds`. Batch rows or heads that are all alike count as one.
   u64 tiles;
   int tile_queries, tile_keys;
   int run;  // The tiles that a warp takes.

@@ -1,4 +1,4 @@
-// The workspace of a backward pass. It follows the number of queries, however short the sequences are.
+// The workspace of a backward pass. Its size follows the total number of queries, with no padding to tiles.
 #pragma once
 
 #include "attention/schedule.cuh"
@@ -11,14 +11,14 @@ constexpr int kBlockQueries = BLOCK_QUERIES;
 // What the kernels need to know of each query in a tile. Rows past the sequence's end have a log2_sum of
 // +inf, which makes their probabilities zero.
 struct alignas(16) RowTerms {
-  enum Plane { kReference, kLog2Sum, kDelta, kPlanes };
+  enum Plane { kRowMax, kLog2Sum, kDelta, kPlanes };
 
-  float reference[kBlockQueries];
+  float row_max[kBlockQueries];
   float log2_sum[kBlockQueries];
   float delta[kBlockQueries];  // sum(out * d_out) - d_lse
 };
 
-// The number of a sequence's first tile of kSize queries, if each stream has so many tiles.
+// The index of a sequence's first tile of kSize queries, where each batch head has `tiles` of them.
 template <int kSize>
 DEVICE i64 first_tile(i64 tiles, const Params& p, const Sequence& sequence, int head) {
   if (p.in.cu_seqlens_q) return head * tiles + first_varlen_tile<kSize>(sequence.q_first, sequence.index);
@@ -45,7 +45,7 @@ struct StoredTerms {
   }
 };
 
-// For turns.cuh. prepare.cu zeros both.
+// The counters of turns.cuh. prepare.cu zeros both.
 DEVICE u32* ticket_counter(const Gradients& g) { return g.turns; }
 DEVICE u32* semaphore(const Gradients& g, i64 query_tile) { return g.turns + 1 + query_tile; }
 

@@ -1,6 +1,7 @@
-// The gradient of the bias. A block owns one tile of it and sums, in registers, over the tiles of scores to
-// which that one is broadcast. So there are no atomic adds, and nothing the size of the scores is stored.
-// A small bias would make few blocks. Then each takes a part of the rows or heads, and the host adds them.
+// The gradient of the bias. A block owns one tile of it, and sums dS in registers over all the tiles of
+// scores to which that one is broadcast. So there are no atomic adds, and nothing the size of the scores is
+// stored. A small bias would make few blocks, so then the batch or the heads are split, and the host adds the
+// splits.
 #pragma once
 
 #include "attention/backward.cuh"
@@ -26,8 +27,8 @@ class BiasTile {
   DEVICE void for_each_source(Visit visit) const {
     const Axes& repeats = args_.repeats;
     const Problem& s = args_.backward.params.problem;
-    const Span rows = part(own_.batch, repeats.batch, s.batch),
-               heads = part(own_.head, repeats.head, s.heads);
+    const Span rows = split_of(own_.batch, repeats.batch, s.batch),
+               heads = split_of(own_.head, repeats.head, s.heads);
     for (int batch = rows.begin; batch < rows.end; ++batch) {
       const Sequence sequence(args_.backward.params, batch);
       for (int head = heads.begin; head < heads.end; ++head) {
@@ -41,7 +42,7 @@ class BiasTile {
     }
   }
 
-  // One of the tiles of scores that add to this one.
+  // The first tile of scores that adds to this one.
   DEVICE Axes first_source() const {
     return {own_.batch * args_.repeats.batch, own_.head * args_.repeats.head, own_.query, own_.key};
   }
@@ -62,7 +63,7 @@ class BiasTile {
   }
 
  private:
-  static DEVICE Span part(int index, int size, int total) {
+  static DEVICE Span split_of(int index, int size, int total) {
     return {index * size, index * size + lesser(size, total - index * size)};
   }
 

@@ -1,9 +1,8 @@
-// Sorts the tiles of a boolean mask into empty, mixed and full, a byte for each. Kernels skip the empty ones,
-// and apply the mask only in mixed ones. For forward passes on tensor cores, it also packs those into
-// MaskBits.
+// Classifies each tile of a boolean mask as empty, mixed or full. Kernels skip the empty tiles, and read the
+// mask only in the mixed ones. For forward passes on tensor cores, those are also packed into MaskBits.
 //
-// A block takes one tile, and a thread runs of 16 keys, which it turns into bits. The block syncs for its two
-// votes, which also show it all the bits.
+// A block takes one tile, and a thread turns runs of 16 keys into bits. The block syncs only for its two
+// votes.
 #include "arch/ptx.cuh"
 #include "attention/score_tensor.cuh"
 
@@ -40,8 +39,8 @@ DEVICE u32 read_strided(const u8* first, int count, i64 stride) {
   return bits;
 }
 
-// Calls visit(query, run, count, bits) for this thread's runs. Past the tile's end it repeats an earlier one,
-// which keeps branches from between the loads.
+// Calls visit(query, run, count, bits) for this thread's runs. Past the tile's end it repeats an earlier run,
+// so that no branch separates the loads.
 template <class Read, class Visit>
 DEVICE void each_run(const u8* tile, const ScoreStrides& s, int queries, int keys, Read read, Visit visit) {
   const u32 runs = ceil_div(keys, kRunKeys), total = queries * runs;
@@ -104,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_classify(const C
   pdl_launch_dependents();
 
   u32 visible = 0, hidden = 0;
-  const auto note = [&](int query, int run, int count, u32 bits) {
+  const auto record = [&](int query, int run, int count, u32 bits) {
     const u32 real = (1u << count) - 1;
     visible |= bits & real;
     hidden |= ~bits & real;
@@ -113,14 +112,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_classify(const C
   if (by_chunks && args.aligned) {
     each_run(
         tile, s, queries, keys,
-        [](const u8* run, int) { return bits_of(*reinterpret_cast<const Chunk*>(run)); }, note);
+        [](const u8* run, int) { return bits_of(*reinterpret_cast<const Chunk*>(run)); }, record);
   } else if (by_chunks) {
     each_run(
-        tile, s, queries, keys, [](const u8* run, int count) { return read_adjacent(run, count); }, note);
+        tile, s, queries, keys, [](const u8* run, int count) { return read_adjacent(run, count); }, record);
   } else {
     each_run(
         tile, s, queries, keys, [&](const u8* run, int count) { return read_strided(run, count, s.key); },
-        note);
+        record);
   }
 
   const bool some_visible = __syncthreads_or(visible), some_hidden = __syncthreads_or(hidden);

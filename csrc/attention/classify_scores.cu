@@ -1,22 +1,20 @@
-// Sorts tiles into empty, mixed and full, as classify.cu does, for a call with a mask_mod or a block_mask.
+// Classifies tiles as empty, mixed or full, as classify.cu does, for a call with a mask_mod or a block_mask.
 //
-// Tiling: a warp takes a run of up to 32 tiles. Each lane first judges one by its bounds and its blocks. The
-// warp then evaluates the mask and mask_mod on each tile that is left, patch by patch, until it is mixed.
-// Waits: none, beyond the warp's votes.
+// A warp takes up to 32 tiles. Each lane first classifies one from the window and the block_mask alone. The
+// warp then evaluates the mask and mask_mod on each visible tile, patch by patch, until it proves mixed.
 #include "attention/score_mod.cuh"
 
 namespace ad {
 
-// A lane's part of a patch. Its rows and columns share what depends on the query or the key alone.
+// A lane takes 8 x 4 scores of a patch, so it reuses whatever depends on the query or the key alone.
 constexpr int kLaneQueries = 8, kLaneKeys = 4;
 constexpr int kKeyLanes = 8, kPatchKeys = kKeyLanes * kLaneKeys,
               kPatchQueries = kWarpSize / kKeyLanes * kLaneQueries;
 constexpr bool kVariesByScore = kHasMaskMod || kMaskLayout != kNoKeys;
 
-// What has been seen of a tile, as bits.
 enum Seen : u32 { kSomeVisible = 1, kSomeHidden = 2, kBoth = 3 };
 
-// Of a tile, only the part that the bounds leave counts. The kernels apply those themselves.
+// The part of a tile that lies inside the causal, window and length bounds, which kernels apply themselves.
 struct Tile {
   int head;
   Sequence sequence;

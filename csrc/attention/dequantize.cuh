@@ -18,8 +18,8 @@ class Dequantizer {
 
  private:
   static constexpr bool kIsInt8 = kSame<KvElement, i8>;
-  // kOffset has 9 significant bits, so its product with a scale of 15 is exact. A result keeps at most 11.
-  // The product overflows, and gives NaN, for scales over 1e34.
+  // kOffset has 9 significant bits, so its product with a scale cut to 15 bits is exact. The half-precision
+  // result keeps at most 11 anyway. The product overflows, and gives NaN, for scales over 1e34.
   static constexpr float kOffset = 32768 + 128;
   static constexpr u32 kScaleBits = ~0x1ffu;
 
@@ -35,7 +35,7 @@ class Dequantizer {
     }
   }
 
-  // The byte, plus 128, goes into the mantissa of 2^15. A conversion has an eighth of fma's rate.
+  // Puts the byte, plus 128, into the mantissa of 2^15, since I2F has an eighth of an FMA's throughput.
   DEVICE float scaled_int8(u32 bytes, int index) const {
     constexpr u32 kSigns = 0x80808080u, kTwoTo15 = 0x47000000u, kIntoSecondByte = 0x7404;
     const u32 bits = __byte_perm(bytes ^ kSigns, kTwoTo15, kIntoSecondByte | index << 4);

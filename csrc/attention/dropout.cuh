@@ -21,8 +21,8 @@ class Dropout {
   DEVICE Dropout(const Params& p, const Sequence& sequence, int head)
       : threshold_(p.problem.dropout_threshold) {
     if constexpr (kHasDropout) {
-      const u64 stream = u64(sequence.batch) * p.problem.heads + head;
-      const u64 mixed = scramble(scramble(*static_cast<const u64*>(p.in.seed)) + stream);
+      const u64 batch_head = u64(sequence.batch) * p.problem.heads + head;
+      const u64 mixed = scramble(scramble(*static_cast<const u64*>(p.in.seed)) + batch_head);
       round_key_ = u32(mixed);
       salt_ = u32(mixed >> 32);
     }

@@ -242,7 +242,7 @@ class RoughWeights {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       top_[r] = fmaf(float(high_[r]), x.slope[r], x.base[r]);
-      calm &= holds(r, high_[r] + x.bound[r]) & !softmax.row(r).must_move(top_[r], softmax.scale());
+      calm &= holds(r, high_[r] + x.bound[r]) & !softmax.row(r).needs_rescale(top_[r], softmax.scale());
     }
     calm_ = __all_sync(kAllLanes, calm);
   }
@@ -258,7 +258,7 @@ class RoughWeights {
         softmax_.update(scores, rescale);
         return packed.assign(scores);
       }
-      softmax_.follow_maxima(top_, rescale);
+      softmax_.update_maxima(top_, rescale);
     }
     packed.assign(weights());
   }
@@ -323,15 +323,13 @@ class RoughWeights {
   OnlineSoftmax<Scores>& softmax_;
   int high_[kLaneRows] = {};
   float top_[kLaneRows];
-  bool calm_;  // The tile fits, and the softmax's references stay where they are.
+  bool calm_;  // The tile fits, and the row maxima stay where they are.
 };
 
-// The previous P V may still be reading `packed`, so this calls await() before it writes there.
-template <class Dots, class Softmax, class Packed, class Rescale, class Await>
-DEVICE void weigh_roughly(const Dots& dots, Softmax& softmax, Packed& packed, Rescale rescale, Await await) {
+template <class Dots, class Softmax, class Packed, class Rescale>
+DEVICE void weigh_roughly(const Dots& dots, Softmax& softmax, Packed& packed, Rescale rescale) {
   if constexpr (kWeighsRoughly) {
     const RoughWeights rough(dots, softmax);
-    await();
     rough.update(packed, rescale);
   }
 }

@@ -1,6 +1,6 @@
-// For tensor-core kernels whose rows are the queries of a whole GQA group, so that neighbours differ in head.
+// For kernels that pack a GQA group's heads into the rows of a tile, so that adjacent rows differ in head.
 //
-// A `work` has a count of `rows()`, a GroupRow for each `row(index)`, and the `sequence_of(row)`.
+// Their `work` provides the number of rows(), a GroupRow for each row(index), and the sequence_of(row).
 #pragma once
 
 #include "arch/fragments.cuh"
@@ -8,8 +8,8 @@
 
 namespace ad {
 
-// Loads a warp's part of Q, whose rows are padded to kWholeDepth. What does not exist is zeros. For 8-bit
-// keys, the columns come in the order that quantized_mma.cuh wants.
+// Loads a warp's slice of Q from global memory, with zeros for missing rows and for the padding up to
+// kWholeDepth. For 8-bit keys, the columns are permuted as quantized_mma.cuh describes.
 template <int kRows, int kDepth, int kWholeDepth = kDepth, class Work>
 DEVICE Fragments<kRows, kDepth> load_group_queries(const Params& p, const Work& work, int first_row = 0,
                                                    int first_column = 0) {
@@ -43,8 +43,8 @@ DEVICE Fragments<kRows, kDepth> load_group_queries(const Params& p, const Work& 
   return q;
 }
 
-// Not through ScoreTile, whose rows share a head. Calls visit(r, c, mod, at, seen) for each of a lane's
-// scores. index(query, c) gives the ScoreIndex in its column c.
+// Calls visit(r, c, mod, at, seen) for each of a lane's scores, where index(query, c) gives column c's
+// ScoreIndex. It stands in for ScoreTile, which needs all rows to have the same head.
 template <class Scores, class Work, class Index, class Visit>
 DEVICE void each_of_group(const Params& p, const Work& work, int first_row, Index index, Visit visit) {
 #pragma unroll
@@ -53,15 +53,6 @@ DEVICE void each_of_group(const Params& p, const Work& work, int first_row, Inde
     const ScoreMod<> mod(p, work.sequence_of(row), row.head);
 #pragma unroll
     for (int c = 0; c < Scores::kLaneColumns; ++c) visit(r, c, mod, index(row.query, c), row.keys);
-  }
-}
-
-// Shared memory holds a word for each of a tile's keys. Reads those of this lane's columns.
-template <class T, int kLaneColumns>
-DEVICE void load_by_column(T (&words)[kLaneColumns], u32 address) {
-#pragma unroll
-  for (int c = 0; c < kLaneColumns; ++c) {
-    words[c] = shared_at<Vector<T, 2>>(address + (lane_column(c & ~1)) * sizeof(T)).at[c % 2];
   }
 }
 

@@ -1,7 +1,7 @@
-// Fills a half-precision tile with keys or values from any cache. A dense one needs only a plain copy.
+// Loads a half-precision tile of keys or values from a dense, paged or 8-bit cache.
 //
-// Each thread looks up one row, and its neighbours get that row's address and scale by shuffles. 8-bit values
-// land in the first half of their own row, so they need no buffer, nor a barrier across warps.
+// Each thread looks up one row's page and scale, and shuffles them to the lanes that copy that row. 8-bit
+// values land in the first half of their own row and are widened in place, with no barrier across warps.
 #pragma once
 
 #include "arch/tiles.cuh"
@@ -44,7 +44,7 @@ class KvGather {
   }
 
  private:
-  // Threads share the rows as they are stored, kRun to a row. Each pass takes kRowsAtOnce of them.
+  // kRun threads copy each row, and each pass copies kRowsAtOnce rows.
   using Stored = SharedTile<Tile::kRows, Tile::kWidth, KvElement>;
   static constexpr bool kIsPlain = !kPaged && !kQuantized && kSame<Tile, Stored>;
   static constexpr int kRun = Stored::kRun, kRowsAtOnce = kCopiers / kRun;
@@ -62,14 +62,14 @@ class KvGather {
     return tile.address(first_row(), 2 * lane_chunk() + odd, pass * kRowsAtOnce, 2 * step);
   }
 
-  // What the lane that looked up this pass's row has.
+  // Gets a value from the lane that looked up this pass's row.
   template <class T>
   static DEVICE T of_pass(T own, int pass) {
     if constexpr (kRun == 1) return own;
     return __shfl_sync(kAllLanes, own, lane_index() - lane_chunk() + pass);
   }
 
-  // The same for all lanes that share a shuffle.
+  // The answer is the same for all lanes that copy one row.
   static DEVICE bool has_row(int pass) { return first_row() + pass * kRowsAtOnce < Tile::kRows; }
 
   // All loads come first, since a row's lanes overwrite each other's stored values.

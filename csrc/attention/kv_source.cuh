@@ -10,13 +10,13 @@ struct KeyPlace {
   int batch, row;
 };
 
-DEVICE int slot_of_key(const Problem& s, int key) { return key / s.page_keys; }
+DEVICE int page_index_of(const Problem& s, int key) { return key / s.page_keys; }
 
-// The page comes as the table has it, so that nothing waits for the load until checked() does.
+// Loads the page number without using it, so that the load's latency is hidden until checked() clamps it.
 DEVICE KeyPlace unchecked_place(const Params& p, const Sequence& sequence, int key, bool valid) {
   if constexpr (!kPaged) return {sequence.batch, sequence.k_first + key};
   const TypedStrides& table = p.problem.block_table;
-  const int slot = slot_of_key(p.problem, key);
+  const int slot = page_index_of(p.problem, key);
   const i64 entry = sequence.batch * table.outer + slot * table.inner;
   const u32* low_word =
       static_cast<const u32*>(p.in.block_table) + (table.dtype == kInt64 ? 2 * entry : entry);
@@ -35,7 +35,7 @@ struct KvSource {
   const Sequence& sequence;
   const int kv_head;
   const Span valid;  // Other keys are never read.
-  // The sequence's or, with pages, those of page 0.
+  // The sequence's rows or, if the cache is paged, those of page 0.
   const Rows<const KvElement> rows = {origin() + offset(kPaged ? KeyPlace{} : place(0)), strides().row};
 
   DEVICE KeyPlace place(int key, bool wanted = true) const {

@@ -12,8 +12,7 @@ template <class Scores>
 struct MaskBits {
   u32 word[Scores::kLaneRows];  // Bit c stands for the lane's column c.
 
-  // Loads those of the warp whose scores begin at this row of the tile. Do so before a product, which then
-  // hides the wait.
+  // `row` is the warp's first row in the tile. Construct this before a product, which then hides the loads.
   DEVICE MaskBits(const TileMap& map, Axes tile, bool mixed, int tile_rows, int row) {
     if constexpr (kHasMaskBits) {
       static_assert(!kHasMaskBits || Scores::kColumns <= 128);

@@ -1,8 +1,9 @@
-// What the backward kernels on tensor cores share: their steps, the sums of dQ, and the scores' gradient.
+// What the backward kernels on tensor cores share: their loads, their loop order, dQ's accumulator, and dS.
 #pragma once
 
 #include "arch/tiles.cuh"
 #include "attention/backward.cuh"
+#include "attention/kv_source.cuh"
 #include "attention/pull_back.cuh"
 #include "attention/softmax.cuh"
 #include "attention/tile_walk.cuh"
@@ -10,6 +11,24 @@
 namespace ad {
 
 constexpr int kDepth = round_up(kHeadDim, DEPTH_MULTIPLE), kValueDepth = round_up(kValueDim, DEPTH_MULTIPLE);
+
+template <class QueryTile, class OutputTile>
+DEVICE void load_queries(QueryTile q, OutputTile d_out, const BackwardArguments& args,
+                         const Sequence& sequence, int head, int first) {
+  const Params& p = args.params;
+  const Gradients& g = args.gradients;
+  const auto q_rows = sequence.q_rows<const Element>(p.in.q, p.problem.q, head);
+  const auto d_out_rows = sequence.q_rows<const Element>(g.d_out, g.d_out_strides, head);
+  load_tile<kHeadDim, kThreads>(q, q_rows, first, {0, sequence.q_len});
+  load_tile<kValueDim, kThreads>(d_out, d_out_rows, first, {0, sequence.q_len});
+}
+
+template <class KeyTile, class ValueTile>
+DEVICE void load_keys(KeyTile k, ValueTile v, const Params& p, const Sequence& sequence, int kv_head,
+                      int first) {
+  load_tile<kHeadDim, kThreads>(k, KeySource{p, sequence, kv_head}.rows, first, sequence.keys);
+  load_tile<kValueDim, kThreads>(v, ValueSource{p, sequence, kv_head}.rows, first, sequence.keys);
+}
 
 DEVICE void load_row_terms(u32 destination, const BackwardArguments& args, const Sequence& sequence, int head,
                            int tile) {
@@ -23,9 +42,8 @@ DEVICE void load_row_terms(u32 destination, const BackwardArguments& args, const
   }
 }
 
-// The steps of a block that owns keys: every visible tile of queries, in every head of their GQA group.
-// The schedule's "heads" are those of dK. Where the host splits a group of query heads to make more blocks,
-// dK has a head for each part.
+// The loop of a block that owns keys: over every visible tile of queries, in every head of their GQA group.
+// Where the host splits a group to make more blocks, dK and the schedule have a head for each split.
 template <int kBlockKeys>
 class QueryWalk {
  public:
@@ -65,9 +83,9 @@ class QueryWalk {
   Span heads_;
 };
 
-// The same steps for a pass that takes turns at dQ: from the last queries to the first, with the heads
-// innermost. Under a causal bound all blocks then start alike, so each trails the one before it by a step. In
-// QueryWalk's order, later keys would reach every tile first, and wait for the longest block.
+// The same loop for a deterministic pass (turns.cuh): from the last queries to the first, with the heads
+// innermost. Under a causal mask all blocks then start at the same tile, and each trails the one before by a
+// step. In QueryWalk's order, later keys would reach every tile first, and wait for the longest block.
 template <int kBlockKeys>
 class OrderedQueryWalk : public QueryWalk<kBlockKeys> {
  public:
@@ -76,8 +94,8 @@ class OrderedQueryWalk : public QueryWalk<kBlockKeys> {
   using typename Base::Step;
 
   DEVICE OrderedQueryWalk(const BackwardArguments& args, const KeyWork& work) : Base(args, work) {
-    // Boundaries that decrease can rob a sequence of its first tiles of keys, whose turns would never come.
-    if (const Boundaries<Along::kKeys> starts{args.params}; starts.data()) {
+    // cu_seqlens that decrease can leave a sequence's first tiles of keys with no block. Waiting would hang.
+    if (const CuSeqlens<Along::kKeys> starts{args.params}; starts.data()) {
       const auto first_tile = [](int token, int index) {
         return first_varlen_tile<kBlockKeys>(token, index);
       };
@@ -126,12 +144,12 @@ class OrderedQueryWalk : public QueryWalk<kBlockKeys> {
   bool waits_ = true;
 };
 
-// The float32 sums of a tile of dQ, with no padding of rows or of the head dim. Each 16 whole rows are stored
-// in the order in which lanes hold them, in blocks of 8 columns, so that a warp's atomic adds are contiguous.
-// The last rows of a sequence, if fewer than 16, are row-major.
+// The float32 accumulator of a tile of dQ (FlashAttention's dq_accum), with no padding. Every 16 whole rows
+// are stored in fragment order, 8 columns at a time, so that a warp's atomic adds are contiguous. The last
+// rows of a sequence, if fewer than 16, are row-major.
 class QuerySums {
  public:
-  // `first` is the query_index() of the tile's first row. The sequence has so many `rows` from there on.
+  // `first` is the query_index() of the tile's first row, and `rows` the rest of the sequence's length.
   DEVICE QuerySums(const Gradients& g, i64 first, int rows)
       : value_(g.d_q_sums + first * kHeadDim), rows_(rows) {}
   DEVICE QuerySums(const BackwardArguments& args, const Sequence& sequence, int head, int first_query)
@@ -199,46 +217,45 @@ class QuerySums {
   const int rows_;
 };
 
-// What a warp with transposed scores can read of the terms well ahead. With kReadsSums, that takes a register
-// for each of a lane's queries.
+// RowTerms that a warp with transposed scores prefetches from shared memory. kReadsSums takes a register for
+// each of a lane's queries.
 template <class Scores, bool kReadsSums>
 struct TermsAhead {
   float log2_sum[Scores::kLaneColumns];
-  float references[ceil_div(Scores::kColumns, kWarpSize)];
+  float row_maxima[ceil_div(Scores::kColumns, kWarpSize)];
 
   DEVICE TermsAhead(const RowTerms& terms, int first) {
 #pragma unroll
     for (int c = 0; c < Scores::kColumns; c += kWarpSize)
-      references[c / kWarpSize] = terms.reference[first + c + lane_index()];
+      row_maxima[c / kWarpSize] = terms.row_max[first + c + lane_index()];
 #pragma unroll
     for (int c = 0; kReadsSums && c < Scores::kLaneColumns; ++c)
       log2_sum[c] =
           reinterpret_cast<const Vector<float, 2>&>(terms.log2_sum[first + lane_column(c & ~1)]).at[c % 2];
   }
 
-  DEVICE bool has_references() const {
+  DEVICE bool has_row_maxima() const {
     bool any = false;
 #pragma unroll
-    for (const float reference : references) any |= reference != 0;
+    for (const float row_max : row_maxima) any |= row_max != 0;
     return __any_sync(kAllLanes, any);
   }
 };
 
-// Goes from the dot products q.k and d_out.v to the gradient of the scores, in two steps so that the
-// first can overlap the second product.
+// Computes P from Q K^T, and dS from dO V^T. They are two steps, so that the first can overlap dO V^T.
 template <class Scores, bool kTransposed>
 struct ScoreGradient {
   ScoreTile<Scores, kTransposed> tile;
   const RowTerms& terms;
   const int first;    // The warp's first query among the terms.
-  Scores derivative;  // Of the built-in options.
-  Scores inputs;      // Of score_mod. Neither takes registers unless a derivative depends on it.
+  Scores derivative;  // The derivative of softcap.
+  Scores inputs;      // score_mod's inputs. Neither takes registers unless a derivative depends on it.
 
   // P = exp(S - LSE), in place of q.k.
   DEVICE void recompute(Scores& scores, bool mixed, bool at_edge = true) {
     apply(scores, mixed, at_edge);
     Scores::each([&](int r, int c) {
-      scores.at(r, c) = probability(tile.mod.problem, scores.at(r, c), term(terms.reference, r, c),
+      scores.at(r, c) = probability(tile.mod.problem, scores.at(r, c), term(terms.row_max, r, c),
                                     term(terms.log2_sum, r, c));
     });
   }
@@ -247,17 +264,17 @@ struct ScoreGradient {
   DEVICE void recompute(Scores& scores, bool mixed, bool at_edge,
                         const TermsAhead<Scores, kReadsSums>& ahead) {
     apply(scores, mixed, at_edge);
-    if (ahead.has_references())
-      Scores::each([&](int r, int c) { scores.at(r, c) -= term(terms.reference, r, c); });
+    if (ahead.has_row_maxima())
+      Scores::each([&](int r, int c) { scores.at(r, c) -= term(terms.row_max, r, c); });
     Scores::each([&](int r, int c) {
       scores.at(r, c) = probability(tile.mod.problem, scores.at(r, c), 0,
                                     kReadsSums ? ahead.log2_sum[c] : term(terms.log2_sum, r, c));
     });
   }
 
-  // dS = P (dP - delta), in place of d_out.v: the gradient of the bias or, with kOfProducts, of scale * q.k.
-  // Also zeros the dropped probabilities; the rest still lack dropout's scale. See pull_back() for
-  // `d_captured`.
+  // dS = P (dP - delta), in place of dP. With kOfProducts it is taken back through softcap, and otherwise it
+  // is the bias's gradient. It also zeros the dropped probabilities, but leaves dropout's scale to the
+  // caller.
   template <bool kOfProducts = true>
   DEVICE void differentiate(Scores& probabilities, Scores& gradient, const Dropout& dropout,
                             float* d_captured = nullptr) const {
@@ -282,7 +299,7 @@ struct ScoreGradient {
     });
   }
 
-  // A transposed tile reads them by pairs of columns.
+  // A transposed tile reads the terms of two columns at once.
   DEVICE float term(const float (&plane)[kBlockQueries], int r, int c) const {
     if constexpr (!kTransposed) return plane[first + lane_row(r)];
     return reinterpret_cast<const Vector<float, 2>&>(plane[first + lane_column(c & ~1)]).at[c % 2];

@@ -1,4 +1,4 @@
-// Results over some of a row's keys, and their sum. Parts are summed in a fixed order, so results repeat.
+// A row's partial output over some of its keys. Splits are combined in a fixed order, so results repeat.
 #pragma once
 
 #include "attention/split_kv.cuh"
@@ -13,8 +13,8 @@ struct PartialRuns {
   using Sums = Vector<float, kColumns>;
 
   RowSoftmax softmax;
-  // The weights are 2^excess times exp(score - reference). A warp's have their shift's rounding here. Sums of
-  // parts have none, which makes their factors cheap.
+  // The weights are 2^excess times exp(score - row_max). In a warp's result this is RowSoftmax::rounding().
+  // After absorb() it is 0, which makes later rescaling cheaper.
   float excess = 0;
   Sums sum[kRuns] = {};
 
@@ -23,11 +23,11 @@ struct PartialRuns {
 
   template <int kCount>
   DEVICE void absorb(const PartialRuns* others, float scale) {
-    float maximum = fmaxf(softmax.reference, RowSoftmax::kLowest);
+    float maximum = fmaxf(softmax.row_max, RowSoftmax::kLowest);
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) maximum = fmaxf(maximum, others[n].softmax.reference);
-    const auto factor_of = [&](const PartialRuns& part) {
-      return fast_exp2(fmaf(part.softmax.reference - maximum, scale, -part.excess));
+    for (int n = 0; n < kCount; ++n) maximum = fmaxf(maximum, others[n].softmax.row_max);
+    const auto factor_of = [&](const PartialRuns& partial) {
+      return fast_exp2(fmaf(partial.softmax.row_max - maximum, scale, -partial.excess));
     };
     const float own = factor_of(*this);
     softmax = {maximum, softmax.sum * own};
@@ -43,38 +43,38 @@ struct PartialRuns {
     }
   }
 
-  DEVICE void save(const Split& split, i64 slot, int column) const {
+  DEVICE void save(const Split& split, i64 index, int column) const {
     static_assert(kRuns == 1);
-    *reinterpret_cast<Sums*>(partial_sums(split, slot) + column) = sum[0];
-    if (column == 0) *partial_softmax(split, slot) = softmax;
+    *reinterpret_cast<Sums*>(partial_sums(split, index) + column) = sum[0];
+    if (column == 0) *partial_softmax(split, index) = softmax;
   }
 
-  // Absorbs what every `step`-th of these items saved.
+  // Combines every `step`-th of these splits from the workspace into this row.
   template <int kInFlight>
-  DEVICE void gather(const SplitArguments& args, Span items, int step, int kv_head, int row, int column) {
+  DEVICE void gather(const SplitArguments& args, Span splits, int step, int kv_head, int row, int column) {
     constexpr int kAtOnce = kRuns == 1 ? 4 : 2;
     const Problem& s = args.params.problem;
-    const i64 slot = slot_of_part(args.split, s, items.begin, kv_head, row),
-              jump = slot_of_part(args.split, s, step, 0, 0);
-    const float* sums = partial_sums(args.split, slot) + column;
-    const RowSoftmax* softmaxes = partial_softmax(args.split, slot);
-    for (int first = items.begin; first < items.end; first += kInFlight * step) {
-      PartialRuns parts[kInFlight];
+    const i64 index = partial_index(args.split, s, splits.begin, kv_head, row),
+              jump = partial_index(args.split, s, step, 0, 0);
+    const float* sums = partial_sums(args.split, index) + column;
+    const RowSoftmax* softmaxes = partial_softmax(args.split, index);
+    for (int first = splits.begin; first < splits.end; first += kInFlight * step) {
+      PartialRuns partials[kInFlight];
 #pragma unroll
       for (int n = 0; n < kInFlight; ++n) {
-        if (n % kAtOnce == 0 && first + n * step >= items.end) break;
+        if (n % kAtOnce == 0 && first + n * step >= splits.end) break;
         Vector<float, 2> pair = {{-infinity(), 0}};
-        load_from_l2(pair, softmaxes, first + n * step < items.end);
+        load_from_l2(pair, softmaxes, first + n * step < splits.end);
 #pragma unroll
         for (int run = 0; run < kRuns; ++run)
-          load_from_l2(parts[n].sum[run], sums + run * kRunStep, first + n * step < items.end);
-        parts[n].softmax = {pair.at[0], pair.at[1]};
+          load_from_l2(partials[n].sum[run], sums + run * kRunStep, first + n * step < splits.end);
+        partials[n].softmax = {pair.at[0], pair.at[1]};
         softmaxes = opaque(softmaxes + jump);
         sums = opaque(sums + jump * kValueDim);
       }
 #pragma unroll
       for (int n = 0; n < kInFlight; n += kAtOnce) {
-        if (first + n * step < items.end) absorb<kAtOnce>(parts + n, exponent_scale(s));
+        if (first + n * step < splits.end) absorb<kAtOnce>(partials + n, exponent_scale(s));
       }
     }
   }

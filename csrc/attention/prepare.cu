@@ -1,7 +1,6 @@
-// Before the backward pass: computes delta = sum(O * dO) and the other RowTerms, and zeros DQ_SUM_COLUMNS
-// sums of dQ for each query, and any counters of turns. A block takes a tile of queries, eight lanes to a
-// row. Warps never sync. It does not start early, or its blocks would crowd onto the few multiprocessors that
-// a persistent kernel leaves first.
+// The backward pass's preprocessing: computes delta = rowsum(O * dO) and the other RowTerms, and zeros dQ's
+// accumulator and any semaphores. A block takes a tile of queries, eight lanes to a row, and never syncs. It
+// does not use PDL, or its blocks would crowd onto the few SMs that a persistent kernel leaves first.
 #include "arch/lanes.cuh"
 #include "attention/backward.cuh"
 #include "attention/saved.cuh"
@@ -39,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_prepare(const B
   const Work<Along::kQueries, kBlockQueries> work(p, args.schedule, blockIdx.x);
   const Sequence& sequence = work.sequence;
   if (ORDERED_DQ && threadIdx.x == 0) {
-    *semaphore(g, work.stream * g.query_tiles + work.slot) = 0;
+    *semaphore(g, work.batch_head * g.query_tiles + work.slot) = 0;
     if (blockIdx.x == 0) *ticket_counter(g) = 0;
   }
   if (blockIdx.x == 0 && threadIdx.x < RowTerms::kPlanes * kBlockQueries)
@@ -68,10 +67,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_prepare(const B
 
   if (pass_of_lane < kPasses) {
     const int row = pass_of_lane * kRowsAtOnce + threadIdx.x / kRowLanes;
-    float reference = 0, log2_sum = infinity();
+    float row_max = 0, log2_sum = infinity();
     if (row < work.rows()) {
       const i64 index = first_index + row;
-      reference = saved.reference(first_row + row);
+      row_max = saved.row_max(first_row + row);
       log2_sum = saved.log2_sum(first_row + row);
       if (g.d_lse) delta -= g.d_lse[index];
       if (g.d_sinks) {
@@ -80,14 +79,14 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_prepare(const B
       }
     }
     if (const StoredTerms terms(g, p, sequence, work.head, work.first); row < terms.rows) {
-      *terms.at(RowTerms::kReference, row) = reference;
+      *terms.at(RowTerms::kRowMax, row) = row_max;
       *terms.at(RowTerms::kLog2Sum, row) = log2_sum;
       *terms.at(RowTerms::kDelta, row) = delta;
     }
   }
 
   const int rows = lesser(work.rows(), kBlockQueries);
-  if constexpr (kSame<Element, float> && DQ_SUM_COLUMNS > 0) {  // Then dQ holds its own sums.
+  if constexpr (kSame<Element, float> && DQ_SUM_COLUMNS > 0) {  // dQ is its own accumulator.
     constexpr int kRowChunks = kHeadDim / kChunkElements;
     const auto d_q = sequence.q_rows<Element>(g.d_q, g.d_q_strides, work.head, work.first);
     for (int i = threadIdx.x; i < rows * kRowChunks; i += kThreads)

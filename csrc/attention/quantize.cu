@@ -182,7 +182,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_quantize(const Q
   // Hopper's forward kernel loads a sequence's first tile even for queries that see no key.
   if (seen.empty() && work.first > 0) return;
 
-  const u32 image = work.stream * args.schedule.tiles + work.slot;
+  const u32 image = work.batch_head * args.schedule.tiles + work.slot;
   ChannelTerms& terms = channel_terms(args.eight_bit, p, sequence, work.head);
   quantize_keys(args.eight_bit, image, {p, sequence, work.head, seen}, work.first, terms);
   if constexpr (kFloat8Values)

@@ -57,6 +57,15 @@ DEVICE void copy_scale(u32 destination, const Source& source, KeyPlace place, bo
   }
 }
 
+// Shared memory holds a word for each of a tile's keys. Reads those of this lane's columns.
+template <class T, int kLaneColumns>
+DEVICE void load_by_column(T (&words)[kLaneColumns], u32 address) {
+#pragma unroll
+  for (int c = 0; c < kLaneColumns; ++c) {
+    words[c] = shared_at<Vector<T, 2>>(address + (lane_column(c & ~1)) * sizeof(T)).at[c % 2];
+  }
+}
+
 // Calls visit(bytes, n, k) for each block of a right operand, in kSteps steps along the summed axis.
 template <int kBlocks, int kSteps, class Operand, class Visit>
 DEVICE void for_each_block(const Operand& operand, Visit visit) {
@@ -71,10 +80,14 @@ DEVICE void for_each_block(const Operand& operand, Visit visit) {
   }
 }
 
-template <int kRows, int kKeys, int kDepth, class Tile>
-DEVICE void multiply_add_keys(Accumulator<kRows, kKeys>& scores, const Fragments<kRows, kDepth>& q,
-                              const Tile& tile) {
-  for_each_block<kKeys / 16, kDepth / 32>(right_transposed(tile), [&](const u32* bytes, int n, int k) {
+// S = Q K^T for a cache of any dtype. An 8-bit one's scales are left to apply_key_scales().
+template <int kKeys, int kRows, int kDepth, class Tile>
+DEVICE Accumulator<kRows, kKeys> multiply_keys(const Fragments<kRows, kDepth>& q, const Tile& tile) {
+  const auto keys = right_transposed(tile);
+  if constexpr (!kQuantized) return multiply<kRows, kKeys, kDepth>(q, keys);
+  Accumulator<kRows, kKeys> scores;
+  scores.clear();
+  for_each_block<kKeys / 16, kDepth / 32>(keys, [&](const u32* bytes, int n, int k) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const u32 even = dequantize_pair<false>(bytes[i]), odd = dequantize_pair<true>(bytes[i]);
@@ -83,11 +96,21 @@ DEVICE void multiply_add_keys(Accumulator<kRows, kKeys>& scores, const Fragments
         Mma::multiply_add(scores.block[m][2 * n + i / 2], q.block[m][2 * k + i % 2], even, odd);
     }
   });
+  return scores;
 }
 
+template <class Scores>
+DEVICE void apply_key_scales(Scores& scores, u32 address) {
+  float scales[Scores::kLaneColumns];
+  load_by_column(scales, address);
+  Scores::each([&](int r, int c) { scores.at(r, c) *= scales[c]; });
+}
+
+// O += P V for a cache of any dtype. An 8-bit one's scales must already be in the weights.
 template <int kRows, int kKeys, int kWidth, class Tile>
 DEVICE void multiply_add_values(Accumulator<kRows, kWidth>& output, const Fragments<kRows, kKeys>& weights,
                                 const Tile& tile) {
+  if constexpr (!kQuantized) return multiply_add<kKeys>(output, weights, right(tile));
   for_each_block<kWidth / 32, kKeys / Mma::kDepth>(right(tile), [&](const u32* bytes, int n, int k) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
@@ -107,7 +130,9 @@ DEVICE void multiply_add_values(Accumulator<kRows, kWidth>& output, const Fragme
 class ValueUnit {
  public:
   template <class Weights, class Output>
-  DEVICE void scale(Weights& weights, const float (&scales)[Weights::kLaneColumns], Output& output) {
+  DEVICE void scale(Weights& weights, u32 address, Output& output) {
+    float scales[Weights::kLaneColumns];
+    load_by_column(scales, address);
     if constexpr (kSame<Element, Half>) {
       float largest = unit_;
 #pragma unroll

@@ -49,7 +49,7 @@ struct ChunkResiduals {
   DEVICE u32 operator[](int column) const { return pair[column / 2] >> column % 2 * 8; }
 };
 
-// One head's part of the saved tensor. Rows count along the length axis of q.
+// One head's rows of the saved tensor. They count along the length axis of q.
 class SavedRows {
  public:
   DEVICE SavedRows(const Saved& saved, const Problem& s, int batch, int head)
@@ -57,7 +57,7 @@ class SavedRows {
         rows_(s.q_rows),
         first_(saved.data + offset_of(s.lse, batch, head, 0) * saved.planes) {}
 
-  DEVICE float& reference(int row) const { return first_[row]; }
+  DEVICE float& row_max(int row) const { return first_[row]; }
   DEVICE float& log2_sum(int row) const { return first_[rows_ + row]; }
 
   DEVICE bool has_residuals() const { return sizeof(Element) == 2 && saved_.has_residuals; }
@@ -72,8 +72,7 @@ class SavedRows {
       *reinterpret_cast<u16*>(residuals(row) + residual_place(column)) = residuals_of(left, right, 0, 0);
   }
 
-  // Saves those of the first `rows` rows of a warp's accumulator, each times its factor. `first_column` is a
-  // multiple of 32.
+  // Saves the residuals of a warp's first `rows` rows, each times its factor. 32 must divide `first_column`.
   template <class Output>
   DEVICE void save_residuals(const Output& output, const float (&factor)[Output::kLaneRows], int first_row,
                              int rows, int first_column = 0) const {

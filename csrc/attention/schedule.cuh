@@ -5,20 +5,20 @@
 
 namespace ad {
 
-// Varlen sequences number their tiles without a prefix sum, so max_seqlen_q and max_seqlen_k are not needed:
-// each starts at the tile of its first token, plus one spare tile for each sequence before it. So `tokens /
-// kSize + batch + 2` tiles hold them all. A token may take 2^shift rows of a tile.
+// Varlen sequences number their tiles without a prefix sum, and without max_seqlen_q or max_seqlen_k. Each
+// starts at the tile of its first token, plus one spare tile for each sequence before it, so `tokens / kSize
+// + batch + 2` tiles hold them all. With packed GQA heads, a token takes 2^shift rows of a tile.
 template <int kSize>
 DEVICE int first_varlen_tile(int first_token, int index, int shift = 0) {
   return (u32(first_token) << shift) / kSize + index + 1;
 }
 
-// Blocks go through the schedule section by section. Within a section every stream's longest causal tile
-// starts first, so that short ones fill the gaps at the end.
+// Blocks are ordered by section, which is a group of batch heads that fit in the L2 cache together. Within a
+// section the longest causal tiles start first, so that the short ones fill the last wave.
 template <Along kAxis, int kSize>
 struct Work {
-  int stream, head;
-  int slot;   // The tile's number in its stream.
+  int batch_head, head;
+  int slot;   // The tile's index within its batch head.
   int first;  // Its first query or key, counted from the start of its sequence.
   Sequence sequence;
 
@@ -35,14 +35,13 @@ struct Work {
                  kAxis == Along::kQueries ? schedule.tiles - 1 - rank : rank, shift);
   }
 
-  // A batch row has `heads` streams.
-  DEVICE Work(const Params& p, int heads, int own_stream, int own_slot, int shift = 0)
-      : stream(own_stream), head(u32(stream) % heads), slot(own_slot) {
-    const Boundaries<kAxis> starts{p};
+  DEVICE Work(const Params& p, int heads, int own_batch_head, int own_slot, int shift = 0)
+      : batch_head(own_batch_head), head(u32(batch_head) % heads), slot(own_slot) {
+    const CuSeqlens<kAxis> starts{p};
     const auto first_tile = [&](int token, int index) {
       return first_varlen_tile<kSize>(token, index, shift);
     };
-    const int index = starts.data() ? starts.find(slot, first_tile) : u32(stream) / heads;
+    const int index = starts.data() ? starts.find(slot, first_tile) : u32(batch_head) / heads;
     sequence = Sequence(p, index);
     const int first_token = starts.kOfQueries ? sequence.q_first : sequence.k_first;
     first = (slot - (starts.data() ? first_tile(first_token, index) : 0)) * (kSize >> shift);

@@ -7,7 +7,7 @@
 
 namespace ad {
 
-// Where a score lies: a lane's first query and key, and constant steps, which fold into instructions.
+// A score's position: a lane's first query and key, plus constant offsets that become immediates.
 struct ScoreIndex {
   int query, key;
   int query_step = 0, key_step = 0;
@@ -16,7 +16,7 @@ struct ScoreIndex {
   DEVICE int own_key() const { return key + key_step; }
 };
 
-// Scores are kept in whatever unit saves a multiplication: a stored score times this is the real one.
+// Kernels leave scores unscaled where that saves a multiplication. A held score times this is the real one.
 DEVICE float score_unit(const Problem& s) { return kScalesScores ? 1.0f : kHasSoftcap ? s.softcap : s.scale; }
 
 // For one head of one sequence. score() has the built-in options and modify() the user's score_mod, and
@@ -27,7 +27,7 @@ class ScoreMod {
  public:
   struct Result {
     float score;
-    float derivative;  // Of the real score, with respect to scale * q.k.
+    float derivative;  // The real score's derivative with respect to scale * q.k.
   };
 
   static constexpr bool kIsIdentity = !kHasMask && !kHasSoftcap && !kScalesScores;
@@ -49,7 +49,7 @@ class ScoreMod {
     }
   }
 
-  // Apart from score(), so that a tile can load it early, and in pairs.
+  // This is separate from score(), so that a tile can load the bias early, and in pairs.
   template <int kKeys = 1>
   DEVICE u32 load_bias(ScoreIndex at) const {
     return kHasBias ? load<kBiasLayout, kKeys>(bias_, problem.bias, at) : 0;
@@ -90,7 +90,8 @@ class ScoreMod {
     return functions_.pull_back(gradient, score, at.own_query(), at.own_key());
   }
 
-  // With no short cuts, since branches would keep the compiler from sharing work among a tile's scores.
+  // It does not short-circuit, since branches would keep the compiler from sharing work among a tile's
+  // scores.
   DEVICE bool mask(ScoreIndex at) const {
     bool visible = kMaskLayout == kNoKeys || u8(load<kMaskLayout, 1>(mask_, problem.mask, at));
     if constexpr (kBlockFit == kAnyBlocks) visible &= blocks_.shows(at.own_query(), at.own_key());
@@ -102,7 +103,7 @@ class ScoreMod {
     return load_or_zero<1>(mask_ + at.own_key(), wanted && at.own_key() < problem.k_rows);
   }
 
-  // All of it for one score, which is -inf if a mask hides it or its key lies outside `seen`.
+  // Applies everything to one score, which is -inf if a mask hides it or its key lies outside `seen`.
   DEVICE float operator()(float dot, u32 bias_bits, ScoreIndex at, Span seen) const {
     const float value = modify(score(dot, bias_bits, at).score, at);
     return mask(at) && seen.contains(at.own_key()) ? value : -infinity();

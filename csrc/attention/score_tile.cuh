@@ -12,7 +12,7 @@ class ScoreTile {
  public:
   const Mod& mod;
 
-  // The firsts are the warp's. On tensor cores they are multiples of 16.
+  // `first_query` and `first_key` are the warp's. On tensor cores they are multiples of 16.
   DEVICE ScoreTile(const Mod& score_mod, int first_query, int first_key, typename Scores::Lane lane = {})
       : mod(score_mod),
         queries_{first_query, first_query + (kTransposed ? Scores::kColumns : Scores::kRows)},
@@ -49,8 +49,7 @@ class ScoreTile {
     prefetched_ = true;
   }
 
-  // Makes score_mod's loads now, so that a product can hide the wait. Eight lanes hold each column, and they
-  // share the work.
+  // Issues score_mod's loads now, so that a product can hide them. The lanes of a column divide the work.
   DEVICE void hoist_loads() {
     static_assert(kInMmaLayout);
     if constexpr (kHasScoreMod) {
@@ -91,7 +90,7 @@ class ScoreTile {
     hide(scores, mixed, at_edge);
   }
 
-  // For a derivative. Also calls keep(r, c, result) with what the built-in options make of each score.
+  // For backward passes. It also calls keep(r, c, result) with ScoreMod::score()'s result for each score.
   template <class Keep>
   DEVICE void apply(Scores& scores, bool mixed, bool at_edge, Keep keep) const {
     transform(scores, keep);
@@ -127,7 +126,8 @@ class ScoreTile {
   }
 
  private:
-  // There a lane holds all four scores of a dropout draw, and has the registers for pairs of the bias.
+  // In the MMA layout, a lane holds all four scores of a dropout draw, and has registers for pairs of the
+  // bias.
   static constexpr bool kInMmaLayout = Scores::row_step(1) == 8 && Scores::column_step(2) == 8;
   static constexpr bool kLoadsPairs = kBiasLayout == kPairedKeys && kInMmaLayout && !kTransposed;
   static constexpr int kOwnColumns = ceil_div(Scores::kColumns, 2 * kWarpSize) * 2;
@@ -143,7 +143,8 @@ class ScoreTile {
       scores.at(r, c) = result.score;
       keep(r, c, result);
     });
-    // A loop of its own, since the compiler shares no load across one of the bias.
+    // This is a separate loop, since the compiler would not reuse score_mod's loads across a load of the
+    // bias.
     if constexpr (kHasScoreMod) {
       Hoisted::Axis column;
       Scores::each([&](int r, int c) {

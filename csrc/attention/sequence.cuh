@@ -26,7 +26,7 @@ enum class Along { kQueries, kKeys };
 // form sequence -1, and those after the last form sequence `batch`. They see nothing, so they get their zeros
 // like any other query.
 template <Along kAxis>
-struct Boundaries {
+struct CuSeqlens {
   static constexpr bool kOfQueries = kAxis == Along::kQueries;
   const Params& p;
 
@@ -71,7 +71,7 @@ struct Sequence {
   int q_len;
   int k_first;
   int k_len;      // Padding included.
-  Span keys;      // Those that are not padding, and that lie in some query's window. No others are read.
+  Span keys;      // The keys that are not padding, and lie in some query's window. No others are read.
   int low, high;  // Query i's window holds key j if low <= j - i <= high.
   int offset;     // Query i has position i + offset + offset_excess.
   float offset_excess;
@@ -84,11 +84,11 @@ struct Sequence {
     q_first = k_first = 0;
     q_len = s.q_rows;
     k_len = s.k_rows;
-    if (const Boundaries<Along::kQueries> starts{p}; kMayHaveBounds && starts.data()) {
+    if (const CuSeqlens<Along::kQueries> starts{p}; kMayHaveBounds && starts.data()) {
       q_first = starts[index];
       q_len = greater(starts[index + 1] - q_first, 0);
     }
-    if (const Boundaries<Along::kKeys> starts{p}; kMayHaveBounds && starts.data()) {
+    if (const CuSeqlens<Along::kKeys> starts{p}; kMayHaveBounds && starts.data()) {
       k_first = starts[index];
       k_len = greater(starts[index + 1] - k_first, 0);
     }
@@ -131,7 +131,7 @@ struct Sequence {
            some.end <= lesser(keys.end, queries.begin + high + 1);
   }
 
-  // One head's rows in a tensor that is shaped like q, or like k, from this sequence's `first` on.
+  // One head's rows of a tensor that is shaped like q, or like k, starting at this sequence's row `first`.
   template <class T, class Void>
   DEVICE Rows<T> q_rows(Void* data, const Strides& strides, int head, int first = 0) const {
     return {static_cast<T*>(data) + offset_of(strides, batch, head, q_first + first), strides.row};

@@ -9,11 +9,10 @@ namespace ad {
 // The factor from the scores that a kernel holds, usually the unscaled q.k, to base-2 exponents.
 DEVICE float exponent_scale(const Problem& s) { return score_unit(s) * kLog2E; }
 
-// A finished row's statistics. The backward pass recomputes P from the row maximum (`reference`) and the log
-// of the row sum. They are kept apart because, when scores are huge, as under a bias of finfo.min, adding
-// them into one LSE would round the second away.
+// A finished row's statistics. The backward pass recomputes P from row_max and log2_sum. They are kept apart
+// because, when scores are huge, as under a bias of finfo.min, one LSE would round the second away.
 struct RowTotals {
-  float reference;  // Before exponent_scale() is applied.
+  float row_max;  // Before exponent_scale() is applied.
   float log2_sum;
   float lse;
   float normalizer;  // Turns the sum of weighted values into the output.
@@ -21,38 +20,37 @@ struct RowTotals {
   DEVICE void save(const Outputs& outputs, const Problem& s, int batch, int head, int row) const {
     if (outputs.lse) outputs.lse[offset_of(s.lse, batch, head, row)] = lse;
     if (outputs.saved.data) {
-      // A small reference is added into log2_sum, and saved as 0. The rounding error of that is far below
-      // half precision's, and a backward kernel can skip the subtraction for a tile whose references are all
-      // 0.
+      // A small row_max is added into log2_sum, and saved as 0. That rounds far less than half precision
+      // does, and a backward kernel can skip the subtraction for a tile whose maxima are all 0.
       constexpr float kSmall = 256;
-      const bool folds = sizeof(Element) == 2 && fabsf(reference * exponent_scale(s)) < kSmall;
+      const bool folds = sizeof(Element) == 2 && fabsf(row_max * exponent_scale(s)) < kSmall;
       const SavedRows saved(outputs.saved, s, batch, head);
-      saved.reference(row) = folds ? 0 : reference;
-      saved.log2_sum(row) = folds ? fmaf(reference, exponent_scale(s), log2_sum) : log2_sum;
+      saved.row_max(row) = folds ? 0 : row_max;
+      saved.log2_sum(row) = folds ? fmaf(row_max, exponent_scale(s), log2_sum) : log2_sum;
     }
   }
 };
 
-DEVICE float probability(const Problem& s, float score, float reference, float log2_sum) {
-  return fast_exp2(fmaf(score - reference, exponent_scale(s), -log2_sum));
+DEVICE float probability(const Problem& s, float score, float row_max, float log2_sum) {
+  return fast_exp2(fmaf(score - row_max, exponent_scale(s), -log2_sum));
 }
 
-// A weight is exp2(score * scale - shift()): one fused multiply-add and one exponential.
+// A weight (an unnormalised probability) is exp2(score * scale - shift()): one FMA and one exponential.
 //
-// The reference is a lazy running maximum. It moves only when a score passes it by kHeadroom, so that most
-// tiles rescale nothing. The shift is the rounded product of reference and scale, and its rounding error
-// multiplies all of a row's weights alike. Where that error could be large, the row is `huge`: its shift is
-// 0, and the kernel subtracts pivot() from its scores first.
+// As in FlashAttention-4, row_max is updated only when a score exceeds it by kRescaleThreshold, so most tiles
+// rescale nothing. shift() is row_max * scale, rounded, and its rounding error multiplies all of a row's
+// weights alike. Where that error could be large, the row is "huge": its shift is 0, and the kernel subtracts
+// huge_max() from its scores first.
 //
 // float8 weights span only 18 powers of two, so after one heavy key, such as an attention sink, all later
-// weights would round to zero. There the reference also moves down, when a whole tile lies far below it.
+// weights would round to zero. There row_max is also lowered when a tile is "faint": wholly far below it.
 struct RowSoftmax {
   // Weights stay under 2^8, which float16 holds with ease, or under float8's 448.
-  static constexpr float kHeadroom = kFloat8Values ? 8.75f : 8;
-  // The reference's own weight is 2^kLift. For float8 that is 112, which it holds exactly, and at which
-  // RoughWeights agrees with the true exponential. So a row's heaviest key is not rounded.
+  static constexpr float kRescaleThreshold = kFloat8Values ? 8.75f : 8;
+  // A score equal to row_max has the weight 2^kLift. For float8 that is 112, which it holds exactly, and at
+  // which RoughWeights agrees with the true exponential. So a row's heaviest key is not rounded.
   static constexpr float kLift = kFloat8Values ? 6.807355f : 0;
-  // A tile whose largest weight is under 2^kFaint lowers the reference to kDropMargin above its own maximum,
+  // A tile whose largest weight is under 2^kFaint lowers row_max to kDropMargin above its own maximum,
   // in base-2 exponents. It does not once a lane's sum has reached kLargeSum: what float8 then loses is
   // negligible, and the accumulators can't overflow.
   static constexpr float kFaint = -2, kDropMargin = 2, kLargeSum = 1 << 24;
@@ -60,40 +58,40 @@ struct RowSoftmax {
   // A finite stand-in for -inf as the maximum of splits, so that an empty split gets a factor of 0, not NaN.
   static constexpr float kLowest = -0x1.fffffep127f;
 
-  float reference = -infinity();
+  float row_max = -infinity();
   float sum = 0;
 
-  DEVICE bool is_huge(float scale) const { return !(fabsf(__fmul_rn(reference, scale)) < kHuge); }
-  DEVICE float shift(float scale) const { return is_huge(scale) ? 0 : __fmul_rn(reference, scale) - kLift; }
-  DEVICE float pivot(float scale) const { return is_huge(scale) && reference != -infinity() ? reference : 0; }
+  DEVICE bool is_huge(float scale) const { return !(fabsf(__fmul_rn(row_max, scale)) < kHuge); }
+  DEVICE float shift(float scale) const { return is_huge(scale) ? 0 : __fmul_rn(row_max, scale) - kLift; }
+  DEVICE float huge_max(float scale) const { return is_huge(scale) && row_max != -infinity() ? row_max : 0; }
   DEVICE float rounding(float scale) const {
-    return is_huge(scale) ? 0 : fmaf(reference, scale, -shift(scale));
+    return is_huge(scale) ? 0 : fmaf(row_max, scale, -shift(scale));
   }
 
-  // Whether scores up to `maximum` need move_to() and pivot().
-  DEVICE bool must_move(float maximum, float scale) const {
-    return is_huge(scale) || fmaf(maximum, scale, -shift(scale)) > kHeadroom;
+  // Whether scores up to `maximum` need raise_max() and huge_max().
+  DEVICE bool needs_rescale(float maximum, float scale) const {
+    return is_huge(scale) || fmaf(maximum, scale, -shift(scale)) > kRescaleThreshold;
   }
 
-  // Whether this lane's scores, which reach `maximum`, call for a lower reference.
+  // Whether this lane's scores, which reach `maximum`, call for a lower row_max.
   DEVICE bool is_faint(float maximum, float scale) const {
     return (fmaf(maximum, scale, -shift(scale)) < kFaint) & (sum < kLargeSum);
   }
 
-  // The reference for a faint tile. It stops where the row's sum would be 8 * kLargeSum, so that one of the
+  // The row_max for a faint tile. It stops where the row's sum would be 8 * kLargeSum, so that one of the
   // four lanes that share the sum is then past the limit.
   DEVICE float lowered(float maximum, float row_sum, float scale) const {
     const float inverse = __fdividef(1, scale), room = __log2f(8 * kLargeSum) - __log2f(row_sum);
-    return fmaxf(fmaf(kDropMargin, inverse, maximum), fmaf(-room, inverse, reference));
+    return fmaxf(fmaf(kDropMargin, inverse, maximum), fmaf(-room, inverse, row_max));
   }
 
   // Both return the factor by which to rescale everything summed so far. They rescale `sum` themselves.
-  DEVICE float move_to(float maximum, float scale) { return set_reference(fmaxf(reference, maximum), scale); }
-  DEVICE float set_reference(float target, float scale) {
+  DEVICE float raise_max(float maximum, float scale) { return set_max(fmaxf(row_max, maximum), scale); }
+  DEVICE float set_max(float target, float scale) {
     const RowSoftmax old = *this;
-    reference = target;
-    const float gap = old.reference == -infinity() ? old.reference : old.reference - reference;
-    const float factor = fast_exp2(fmaf(gap, scale, rounding(scale) - old.rounding(scale)));
+    row_max = target;
+    const float difference = old.row_max == -infinity() ? old.row_max : old.row_max - row_max;
+    const float factor = fast_exp2(fmaf(difference, scale, rounding(scale) - old.rounding(scale)));
     sum *= factor;
     return factor;
   }
@@ -101,16 +99,16 @@ struct RowSoftmax {
   // This and finish() need `sum` to be the whole row's, not one lane's.
   DEVICE float normalizer() const { return sum == 0 ? 0 : __fdividef(1, sum); }
 
-  // `excess` is the log2 of the factor by which the weights exceed exp(score - reference).
+  // `excess` is the log2 of the factor by which the weights exceed exp(score - row_max).
   DEVICE RowTotals finish(const Problem& s, float sink, float excess) const {
     if (sum == 0) return {0, 0, sink, sink != sink ? sink : 0};  // A NaN sink shows even with no keys.
     const float log2_sum = log2_of(sum) - excess;
-    const float lse = fmaf(reference, score_unit(s), log2_sum * kLn2);
-    if (sink == -infinity()) return {reference, log2_sum, lse, normalizer()};
+    const float lse = fmaf(row_max, score_unit(s), log2_sum * kLn2);
+    if (sink == -infinity()) return {row_max, log2_sum, lse, normalizer()};
     const float lead = (sink - lse) * kLog2E;
     const float both = log2_of(1 + fast_exp2(-fabsf(lead)));
     const float growth = fmaxf(lead, 0) + both;
-    return {reference, log2_sum + growth, fmaf(both, kLn2, fmaxf(sink, lse)),
+    return {row_max, log2_sum + growth, fmaf(both, kLn2, fmaxf(sink, lse)),
             __fdividef(fast_exp2(-growth), sum)};
   }
 
@@ -119,9 +117,9 @@ struct RowSoftmax {
   static DEVICE float log2_of(float x) { return sizeof(Element) == 2 ? __log2f(x) : log2f(x); }
 };
 
-// When one row's reference must move, all rows of the warp update theirs, which saves later rescaling. With
-// kRowsApart only that row does, so that its result is bitwise independent of the other rows.
-template <class Scores, bool kRowsApart = false>
+// When one row needs rescaling, all rows of the warp update their maxima, which saves later rescaling. With
+// kIndependentRows only that row does, so that its result is bitwise independent of the other rows.
+template <class Scores, bool kIndependentRows = false>
 class OnlineSoftmax {
  public:
   static constexpr int kLaneRows = Scores::kLaneRows;
@@ -132,7 +130,7 @@ class OnlineSoftmax {
   // rescale() with a factor for each of the lane's rows.
   template <class Rescale>
   DEVICE void update(Scores& scores, Rescale rescale) {
-    track_maxima(scores, rescale);
+    find_maxima(scores, rescale);
     float sum[kLaneRows] = {}, shift[kLaneRows];
     find_shifts(shift);
     exponentiate(scores, shift, sum);
@@ -143,29 +141,28 @@ class OnlineSoftmax {
   // The same, for a kernel with no registers to spare for the tile's own sums.
   template <class Rescale>
   DEVICE void update_serially(Scores& scores, Rescale rescale) {
-    track_maxima(scores, rescale);
+    find_maxima(scores, rescale);
     Scores::each([&](int r, int c) {
       scores.at(r, c) = fast_exp2(fmaf(scores.at(r, c), scale_, -row_[r].shift(scale_)));
       row_[r].sum += scores.at(r, c);
     });
   }
 
-  // The same, for a kernel with registers to keep the scores beside their packed weights. It skips the search
-  // for maxima: it takes the weights against the old references, and starts over if their sum overflows.
-  // kMayClimb is for scores that may keep rising, as under ALiBi: after an overflow it goes back to searching
-  // for maxima, until a tile leaves the references where they are.
-  template <bool kMayClimb, class Weights, class Rescale>
+  // The same, for a kernel with registers to keep S beside the packed P. It skips the search for maxima: it
+  // exponentiates against the old ones, and starts over if a row's sum grows too large. With kScoresMayRise,
+  // as under ALiBi, it then searches on every tile, until one needs no rescaling.
+  template <bool kScoresMayRise, class Weights, class Rescale>
   DEVICE void update_speculatively(Scores& scores, Weights& packed, Rescale rescale) {
     constexpr float kLargestSum = 1 << 13;
     float sum[kLaneRows] = {};
-    for (bool careful = !settled_ || climbs_;; careful = true, climbs_ = kMayClimb) {
+    for (bool careful = !settled_ || max_is_rising_;; careful = true, max_is_rising_ = kScoresMayRise) {
       if (careful) {
         bool moved = false;
-        track_maxima(scores, [&](const float (&factor)[kLaneRows]) {
+        find_maxima(scores, [&](const float (&factor)[kLaneRows]) {
           moved = true;
           rescale(factor);
         });
-        climbs_ &= moved;
+        max_is_rising_ &= moved;
         find_shifts(last_shift_);
       }
       Scores weights = scores;
@@ -181,14 +178,16 @@ class OnlineSoftmax {
   }
 
   // For a kernel that computes the weights itself. It passes the lane's row maxima here, and adds the
-  // weights' sums to row(). No pivot is subtracted, so is_settled() must hold, and no maximum may be huge.
+  // weights' sums to row(). huge_max() is not subtracted, so is_settled() must hold, and no maximum may be
+  // huge.
   template <class Rescale>
-  DEVICE void follow_maxima(const float (&top)[kLaneRows], Rescale rescale) {
-    follow_maxima(top, rescale, [] {});
+  DEVICE void update_maxima(const float (&top)[kLaneRows], Rescale rescale) {
+    update_maxima(top, rescale, [] {});
   }
   // Testing every tile for faint rows would add a tenth to the main loop's instructions. So only tiles 1, 2,
-  // 4, 8 and so on after a move are tested, and the faint tiles missed never outnumber the others before
-  // them. A kernel may call skip_tile() in place of follow_maxima() if no test is due and no row must move.
+  // 4, 8 and so on after a rescale are tested, and the faint tiles missed never outnumber the others before
+  // them. A kernel may call skip_tile() in place of update_maxima() if no test is due and no row needs
+  // rescaling.
   DEVICE bool is_test_due() const { return kFloat8Values && (age_ & (age_ - 1)) == 0; }
   DEVICE void skip_tile() { ++age_; }
   DEVICE bool is_settled() const { return settled_; }
@@ -196,7 +195,7 @@ class OnlineSoftmax {
   DEVICE RowSoftmax& row(int r) { return row_[r]; }
 
   // Each lane has summed its own columns only.
-  DEVICE RowSoftmax whole_row(int r) const { return {row_[r].reference, Scores::row_sum(row_[r].sum)}; }
+  DEVICE RowSoftmax whole_row(int r) const { return {row_[r].row_max, Scores::row_sum(row_[r].sum)}; }
 
   // Gives the factors that normalise the output, and saves the statistics of the rows from `first_query` on.
   DEVICE void finish(float (&factor)[kLaneRows], const Params& p, const Outputs& outputs,
@@ -236,20 +235,20 @@ class OnlineSoftmax {
   }
 
   template <class Rescale>
-  DEVICE void track_maxima(Scores& scores, Rescale rescale) {
+  DEVICE void find_maxima(Scores& scores, Rescale rescale) {
     float top[kLaneRows] = {};
     Scores::each([&](int r, int c) { top[r] = c == 0 ? scores.at(r, c) : fmaxf(top[r], scores.at(r, c)); });
-    follow_maxima(top, rescale,
-                  [&] { Scores::each([&](int r, int c) { scores.at(r, c) -= row_[r].pivot(scale_); }); });
+    update_maxima(top, rescale,
+                  [&] { Scores::each([&](int r, int c) { scores.at(r, c) -= row_[r].huge_max(scale_); }); });
   }
 
-  // Takes the lane's own maxima. Most tiles leave every reference where it is, and then need no shuffle and
-  // no rescaling.
-  template <class Rescale, class SubtractPivots>
-  DEVICE void follow_maxima(const float (&top)[kLaneRows], Rescale rescale, SubtractPivots subtract_pivots) {
+  // `top` has the lane's own maxima. Most tiles change no row_max, and then need no shuffle and no rescaling.
+  template <class Rescale, class SubtractHugeMaxima>
+  DEVICE void update_maxima(const float (&top)[kLaneRows], Rescale rescale,
+                            SubtractHugeMaxima subtract_huge_maxima) {
     bool moves = false;
 #pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) moves |= row_[r].must_move(top[r], scale_);
+    for (int r = 0; r < kLaneRows; ++r) moves |= row_[r].needs_rescale(top[r], scale_);
     if constexpr (kFloat8Values) {
       if (is_test_due()) {
 #pragma unroll
@@ -261,7 +260,7 @@ class OnlineSoftmax {
     if constexpr (kFloat8Values) age_ = 1;
 
     float factor[kLaneRows];
-    bool huge = false, pivots = false;
+    bool huge = false, any_huge_max = false;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       const float maximum = Scores::row_max(top[r]);
@@ -269,17 +268,17 @@ class OnlineSoftmax {
         const bool faint = faint_quads(r, top[r]) >> (lane_index() & ~3) & 1;
         const bool drops = faint && maximum != -infinity() && !row_[r].is_huge(scale_);
         const float lower = row_[r].lowered(maximum, Scores::row_sum(row_[r].sum), scale_);
-        factor[r] = row_[r].set_reference(drops ? lower : fmaxf(row_[r].reference, maximum), scale_);
+        factor[r] = row_[r].set_max(drops ? lower : fmaxf(row_[r].row_max, maximum), scale_);
       } else {
-        const bool stays = kRowsApart && !row_[r].must_move(maximum, scale_);
-        factor[r] = row_[r].move_to(stays ? -infinity() : maximum, scale_);
+        const bool stays = kIndependentRows && !row_[r].needs_rescale(maximum, scale_);
+        factor[r] = row_[r].raise_max(stays ? -infinity() : maximum, scale_);
       }
       huge |= row_[r].is_huge(scale_);
-      pivots |= row_[r].pivot(scale_) != 0;
+      any_huge_max |= row_[r].huge_max(scale_) != 0;
     }
     rescale(factor);
     settled_ = !__any_sync(kAllLanes, huge);
-    if (__any_sync(kAllLanes, pivots)) subtract_pivots();
+    if (__any_sync(kAllLanes, any_huge_max)) subtract_huge_maxima();
   }
 
   DEVICE void find_shifts(float (&shift)[kLaneRows]) const {
@@ -296,11 +295,11 @@ class OnlineSoftmax {
 
   const float scale_;
   RowSoftmax row_[kLaneRows];
-  bool settled_ = false;  // Every row has a reference that needs no pivot.
+  bool settled_ = false;  // Every row has a finite row_max that is not huge.
   // These two are for update_speculatively().
   float last_shift_[kLaneRows] = {};
-  bool climbs_ = false;
-  u32 age_ = 0;  // With float8 weights, how many tiles ago the references last moved.
+  bool max_is_rising_ = false;
+  u32 age_ = 0;  // With float8 weights, how many tiles ago the row maxima last moved.
 };
 
 }  // namespace ad

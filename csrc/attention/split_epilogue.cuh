@@ -1,13 +1,13 @@
-// The epilogue of the split-KV kernels: it merges the partial results of a block's warps, and then those of a
-// sequence's blocks. The last block to arrive does the latter, which saves a launch; clusters would too, but
-// are no faster and need sm_90. Where the parts are large, the host leaves them to combine.cu.
+// The epilogue of the split-KV kernels. It combines the partial results of a block's warps, and then a
+// sequence's splits. The last block to arrive does the latter, which saves a launch; clusters would too, but
+// are no faster and need sm_90. Where the partial results are large, the host leaves them to combine.cu.
 #pragma once
 
 #include "attention/partial_row.cuh"
 
 namespace ad {
 
-// What a warp leaves in its kWarpBytes of shared memory, or in as few as it takes.
+// A warp's partial result in shared memory. Warps' results lie kWarpBytes apart or, if that is 0, end to end.
 template <int kRows, int kPitch, int kWarpBytes = 0>
 struct WarpResult {
   alignas(16) float sum[kRows][kPitch];
@@ -20,10 +20,25 @@ struct WarpResult {
   }
 };
 
-// Blocks count their arrivals in a word of scratch space. Clearing it beforehand would take a launch, so it
-// counts only while it carries kTag: any block that finds it otherwise installs the tag, and the last to
-// arrive removes it. No state outlives a call, and stray memory would have to equal the tag to mislead them:
-// 52 bits of NaNs that no arithmetic produces.
+// Combines four columns of a row over kCount warps, whose WarpResults are result_of(0), result_of(1) and so
+// on.
+template <int kCount, class ResultOf>
+DEVICE void combine_warps(PartialRow& whole, ResultOf result_of, int row, int column, const Problem& s) {
+  PartialRow partials[kCount];
+#pragma unroll
+  for (int n = 0; n < kCount; ++n) {
+    const auto& result = result_of(n);
+    const RowSoftmax softmax = result.softmax[row];
+    partials[n] = {softmax, softmax.rounding(exponent_scale(s)),
+                   reinterpret_cast<const PartialRow::Sums&>(result.sum[row][column])};
+  }
+  whole.absorb<kCount>(partials, exponent_scale(s));
+}
+
+// Blocks count their arrivals in a word of the workspace. Zeroing it would take a launch, so the count is
+// valid only while the word carries kTag: a block that finds no tag installs it, and the last to arrive
+// removes it. Uninitialised memory would have to match the tag's 52 bits, which are NaNs that no arithmetic
+// produces.
 template <class Work>
 class SplitEpilogue {
  public:
@@ -39,75 +54,70 @@ class SplitEpilogue {
     if (keeps_count() && (found_ & ~kCountBits) != kTag) atomicCAS(word(), found_, kTag);
   }
 
-  // The whole block calls this, once each warp has written result_of(warp). Where warps copy as a team, CUDA
+  // The whole block calls this, once each warp has written its Result. Where warps copy as a team, CUDA
   // 13.0's racecheck reports false hazards across the first barrier, as it does for any kernel that uses
   // named barriers, writes, syncs and reads. test_blocks_never_join_stale_parts checks the results.
   template <class ResultOf>
-  DEVICE void merge(ResultOf result_of) const {
+  DEVICE void combine(ResultOf result_of) const {
     const Split& split = args_.split;
     const Problem& s = args_.params.problem;
     __syncthreads();
-    each_piece([&](int team, int row, int column) {
-      PartialRow parts[kSharers], whole;
-#pragma unroll
-      for (int n = 0; n < kSharers; ++n) {
-        const auto& result = result_of(n * Work::kHeads + team);
-        const RowSoftmax softmax = result.softmax[row];
-        parts[n] = {softmax, softmax.rounding(exponent_scale(s)),
-                    reinterpret_cast<const PartialRow::Sums&>(result.sum[row][column])};
-      }
-      whole.absorb<kSharers>(parts, exponent_scale(s));
-      if (work_.is_whole()) {
-        finish(whole, team, row, column);
+    each_piece([&](int head_offset, int row, int column) {
+      PartialRow whole;
+      const auto of_head = [&](int n) -> auto& { return result_of(n * Work::kHeads + head_offset); };
+      combine_warps<kWarps / Work::kHeads>(whole, of_head, row, column, s);
+      if (work_.is_unsplit()) {
+        finish(whole, head_offset, row, column);
       } else {
         whole.save(split,
-                   slot_of_part(split, s, work_.item(), work_.first_head + team, work_.first_row + row),
+                   partial_index(split, s, work_.split_index(), work_.first_head + head_offset,
+                                 work_.first_row + row),
                    column);
       }
     });
-    if (split.fused_combine && !work_.is_whole()) merge_blocks();
-    if (!split.fused_combine && work_.is_balanced()) work_.tell_merge();
+    if (split.fused_combine && !work_.is_unsplit()) combine_splits();
+    if (!split.fused_combine && work_.is_stream_k()) work_.publish_splits();
     __syncthreads();  // The next sequence reuses the warps' shared memory.
   }
 
  private:
-  static constexpr int kSharers = kWarps / Work::kHeads;  // The warps of one key head.
   static constexpr int kLoadsInFlight = 16;
   static constexpr u64 kTag = 0x7fa5'ffc9'ffb3'7000, kCountBits = 0xfff;
 
   DEVICE bool keeps_count() const {
-    return threadIdx.x == 0 && args_.split.fused_combine && !work_.is_whole();
+    return threadIdx.x == 0 && args_.split.fused_combine && !work_.is_unsplit();
   }
   DEVICE u64* word() const {
-    return arrival_counters(args_.split) + (work_.sequence.index * args_.split.row_tiles + work_.stream);
+    return arrival_counters(args_.split) + (work_.sequence.index * args_.split.row_tiles + work_.row_tile);
   }
 
-  // Shares the block's rows among its threads. `team` counts key heads from the block's first.
+  // Divides the block's rows among its threads. Calls visit(KV head within the block, row, column).
   template <class Visit>
   DEVICE void each_piece(Visit visit) const {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < work_.rows() * Work::kHeads * PartialRow::kInRow; i += THREADS) {
-      const u32 line = i / PartialRow::kInRow;
-      visit(line % Work::kHeads, line / Work::kHeads, i % PartialRow::kInRow * PartialRow::kColumns);
+      const u32 head_row = i / PartialRow::kInRow;
+      visit(head_row % Work::kHeads, head_row / Work::kHeads, i % PartialRow::kInRow * PartialRow::kColumns);
     }
   }
 
-  DEVICE void finish(const PartialRow& whole, int team, int row, int column) const {
+  DEVICE void finish(const PartialRow& whole, int head_offset, int row, int column) const {
     const Sequence& sequence = work_.sequence;
-    whole.finish(args_, sequence.batch, work_.head(work_.first_head + team, row),
+    whole.finish(args_, sequence.batch, work_.head(work_.first_head + head_offset, row),
                  sequence.q_first + work_.query(row), column);
   }
 
-  DEVICE void merge_blocks() const {
+  DEVICE void combine_splits() const {
     __syncthreads();
     const u64 before = threadIdx.x == 0 ? count_arrival(word()) : 0;
-    const Span items = work_.items();
-    if (!__syncthreads_or(before == kTag + items.size() - 1)) return;
+    const Span splits = work_.splits();
+    if (!__syncthreads_or(before == kTag + splits.size() - 1)) return;
     if (threadIdx.x == 0) *word() = 0;
-    each_piece([&](int team, int row, int column) {
+    each_piece([&](int head_offset, int row, int column) {
       PartialRow whole;
-      whole.gather<kLoadsInFlight>(args_, items, 1, work_.first_head + team, work_.first_row + row, column);
-      finish(whole, team, row, column);
+      whole.gather<kLoadsInFlight>(args_, splits, 1, work_.first_head + head_offset, work_.first_row + row,
+                                   column);
+      finish(whole, head_offset, row, column);
     });
   }
 

@@ -1,7 +1,7 @@
 // Finds the ChannelTerms of 8-bit products (each channel's mean and size) from a sample of the tokens. The
 // terms affect only the rounding error: the scales that prevent overflow are found later, from all tokens.
 //
-// Tiling: a block takes one key head of one sequence, and a thread eight channels of some samples.
+// Tiling: a block takes one KV head of one sequence, and a thread eight channels of some samples.
 // Waits: the block syncs three times to drop a sample's outliers, and twice for each mean that it takes.
 #include "attention/eight_bit.cuh"
 #include "attention/kv_source.cuh"

@@ -1,4 +1,4 @@
-// Skips the tiles that the masks hide.
+// Iterates over the tiles of scores that the masks don't wholly hide.
 #pragma once
 
 #include "attention/sequence.cuh"

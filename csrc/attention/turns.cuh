@@ -12,11 +12,11 @@
 namespace ad {
 
 // One thread waits for its block, and a barrier must come between this and the adds.
-DEVICE void await_turn(const Gradients& g, i64 query_tile, u32 turn) {
-  if (turn > 0) await_count(semaphore(g, query_tile), turn);
+DEVICE void wait_for_dq_turn(const Gradients& g, i64 query_tile, u32 turn) {
+  if (turn > 0) semaphore_wait(semaphore(g, query_tile), turn);
 }
 
 // Likewise, a barrier must come between the adds and this.
-DEVICE void pass_turn(const Gradients& g, i64 query_tile) { raise_count(semaphore(g, query_tile)); }
+DEVICE void pass_dq_turn(const Gradients& g, i64 query_tile) { semaphore_release(semaphore(g, query_tile)); }
 
 }  // namespace ad

@@ -15,9 +15,9 @@ constexpr int kThreads = THREADS, kWarps = kThreads / kWarpSize;
 constexpr int kHeadDim = HEAD_DIM;
 constexpr int kValueDim = VALUE_DIM;
 
-// How the keys of a mask or a bias lie in memory. Pairs are 16-bit, adjacent, and aligned in every row.
-// Packed keys are a mask's MaskBits, which the kernel reads in its place. Common keys are adjacent ones of a
-// mask that is the same for every query, as padding is.
+// How a mask or a bias is laid out along the keys. kPairedKeys are adjacent 16-bit values whose pairs are
+// aligned in every row. kPackedKeys means that the kernel reads MaskBits in place of the mask. kCommonKeys
+// are adjacent, in a mask that is the same for every query, as a padding mask is.
 enum KeyLayout { kNoKeys, kStridedKeys, kAdjacentKeys, kPairedKeys, kPackedKeys, kCommonKeys };
 constexpr int kMaskLayout = MASK_LAYOUT;
 constexpr int kBiasLayout = BIAS_LAYOUT;
@@ -34,11 +34,11 @@ constexpr bool kHasMaskMod = true;
 constexpr bool kHasMaskMod = false;
 #endif
 
-// How a block_mask's blocks lie. Where they are made of whole tiles, the map of tiles says all there is.
+// Where a block_mask's blocks are made of whole tiles, kernels need only the TileMap, and not the mask.
 enum BlockFit { kNoBlocks, kWholeTiles, kAnyBlocks };
 constexpr int kBlockFit = BLOCK_FIT;
 
-// A mask of any of the three kinds, and so a map of tiles.
+// With a mask of any of the three kinds, the kernel gets a TileMap.
 constexpr bool kHasMask = kMaskLayout != kNoKeys || kHasMaskMod || kBlockFit != kNoBlocks;
 constexpr bool kHasMaskBits = kMaskLayout == kPackedKeys;
 constexpr bool kHasBias = kBiasLayout != kNoKeys;
@@ -47,7 +47,7 @@ constexpr bool kHasAlibi = ALIBI;
 constexpr bool kHasDropout = DROPOUT;
 constexpr bool kPaged = PAGED;
 constexpr bool kQuantized = KV_DTYPE != DTYPE;
-// Off if the call has no index tensor but kv_lens. Only decoding is short enough to be worth that variant.
+// False if the call has no index tensor but kv_lens. Only the shortest kernels are worth that variant.
 constexpr bool kMayHaveBounds = MAY_HAVE_BOUNDS;
 
 // Which products have 8 bits: that of Q and K, or that of P and V too.

@@ -86,11 +86,11 @@ struct Source {
     if (dim >= 2 * pairs) return x;
     const AppendProblem& s = args.problem;
     const bool second = s.interleaved ? dim % 2 : dim >= pairs;
-    const int pair = s.interleaved ? dim / 2 : dim - second * pairs, gap = s.interleaved ? 1 : pairs;
+    const int pair = s.interleaved ? dim / 2 : dim - second * pairs, distance = s.interleaved ? 1 : pairs;
     const auto table = [&](const void* data, const TypedStrides& strides) {
       return load_float(data, strides.dtype, position * strides.outer + pair * strides.inner);
     };
-    const float partner = second ? to_float(start[dim - gap]) : -to_float(start[dim + gap]);
+    const float partner = second ? to_float(start[dim - distance]) : -to_float(start[dim + distance]);
     return x * table(args.cos, s.cos) + partner * table(args.sin, s.sin);
   }
 };

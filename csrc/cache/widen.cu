@@ -1,5 +1,5 @@
-// Copies the visible keys and values of an 8-bit cache in the queries' type, for calls that read each of them
-// many times. A paged cache becomes pages of kBlockKeys in order, with a table of their own.
+// Dequantises the visible keys and values of an 8-bit cache into a workspace, for calls that read each many
+// times. A paged cache becomes consecutive pages of kBlockKeys keys, with a block table of their own.
 //
 // Tiling: a block takes kBlockKeys keys of one head, and a thread runs of 16 channels. Threads never wait.
 #include "attention/dequantize.cuh"

@@ -1,4 +1,4 @@
-// A warp's own stream of key tiles: which tiles it takes, and the ring of buffers they arrive in.
+// The tiles of keys that a warp takes, and the ring buffer that they are loaded into.
 #pragma once
 
 #include "attention/quantized_mma.cuh"
@@ -16,15 +16,16 @@ static_assert(kTileKeys <= kWarpSize, "each lane looks up one key's page and sca
 // Where a head's rows are short or end inside a cache line, a block takes its neighbours in memory too.
 constexpr int kBlockHeads = BLOCK_HEADS, kHeadWarps = kWarps / kBlockHeads;
 
-// The warps that take the same keys of those heads are a team. If their rows make whole lines only together,
-// each warp copies some keys for all. A mask may give each of them other tiles.
+// The warps that take the same keys of those heads are a team. If their rows fill whole cache lines only
+// together, each warp copies some keys for all. That is off under a mask, which may skip other tiles for
+// each.
 constexpr int kLineBytes = 128, kRowBytes = kHeadDim * sizeof(KvElement);
 constexpr bool kCopiesAsTeam = !kHasMask && kHeadDim == kDepth && kValueDim == kDepth &&
                                kRowBytes % kLineBytes != 0 && kBlockHeads * kRowBytes % kLineBytes == 0;
 
 using DecodeWork = SplitWork<kRows, kTileKeys, kBlockHeads>;
 
-// A head's warps take its tiles in turn, leaving out those that the mask hides from every row.
+// A head's warps take its tiles round-robin, and skip those that the mask hides from every row.
 class WarpTiles {
  public:
   static constexpr int kNone = -1;
@@ -84,7 +85,7 @@ struct Stage {
   u32 k_scales = v.end(), v_scales = k_scales + kScaleBytes;
 };
 
-// Each warp has its own, so the loop over keys has no barrier across the block.
+// Each warp has its own ring, so the main loop has no barrier across the block.
 class KeyRing {
  public:
   static constexpr int kBytes = kStages * Stage::kBytes;
@@ -99,7 +100,7 @@ class KeyRing {
     look_ahead();
   }
 
-  // Loads come back in order, so whatever else the first tile needs is requested by early() right behind it.
+  // Loads return in order, so early() requests whatever else the first tile needs right after that tile.
   template <class Early>
   DEVICE void fill(Early early) {
     first_key_[0] = request(0);
@@ -110,7 +111,7 @@ class KeyRing {
 
   DEVICE bool empty() const { return first_key_[0] == WarpTiles::kNone; }
   DEVICE int first_key() const { return first_key_[0]; }
-  // Of the tile after that one, or 0 if there is none.
+  // The first key of the tile after the current one, or 0 if there is none.
   DEVICE int next_first_key() const { return greater(kStages > 1 ? first_key_[1 % kStages] : upcoming_, 0); }
 
   DEVICE Stage wait() const {
@@ -150,8 +151,8 @@ class KeyRing {
     if (first != WarpTiles::kNone) {
       const Stage buffers = stage(index);
       place_ = checked(p_.problem, upcoming_place_);
-      // The next tile's pages are read ahead of this one's copies. Behind them, they would come back only
-      // with this tile, and no two tiles would be in flight together.
+      // The next tile's page numbers are loaded before this tile's copies. Loaded after them, they would
+      // return only with this tile, and no two tiles would be in flight together.
       if constexpr (kPaged) look_ahead();
       copy_rows(buffers.k, keys_, first);
       copy_rows(buffers.v, values_, first);
@@ -195,7 +196,7 @@ class KeyRing {
     }
   }
 
-  // Eight lanes take each line of a key's heads.
+  // A key's rows in adjacent heads are contiguous, and eight lanes copy each cache line of them.
   template <class Tile, class Source>
   DEVICE void copy_for_team(const Tile& tile, const Source& source, int first) const {
     constexpr int kLineChunks = kLineBytes / kChunkBytes, kOwnRows = kTileKeys / kBlockHeads;
@@ -222,10 +223,10 @@ class KeyRing {
   const KeySource keys_;
   const ValueSource values_;
   const u32 base_;
-  int first_key_[kStages];  // Of the tiles in the ring, oldest first.
+  int first_key_[kStages];  // For each tile in the ring, oldest first.
   int oldest_ = 0;
   int upcoming_;
-  KeyPlace place_, upcoming_place_;  // Of this lane's key in the tile being requested, and in the next.
+  KeyPlace place_, upcoming_place_;  // This lane's key in the tile being requested, and in the next.
 };
 
 }  // namespace ad

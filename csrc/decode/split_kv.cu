@@ -17,8 +17,7 @@ using Output = Accumulator<kRows, kValueDepth>;
 using Result = WarpResult<kRows, kValueDepth + 8, kWarpBytes>;
 static_assert(KeyRing::kBytes <= kWarpBytes);
 
-// The next tile's bias is loaded before the ring is refilled. Behind those copies it would come back only
-// with them, and no two tiles would be in flight together.
+// The next tile's bias is loaded before the ring is refilled, for the reason given in KeyRing::request().
 using BiasBits = Accumulator<kRows, kTileKeys, u32>;
 
 template <class Visit>
@@ -83,35 +82,23 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work) {
 
   for (; !ring.empty(); ring.refill()) {
     const Stage stage = ring.wait();
-    Scores scores;
-    scores.clear();
-    float scales[Scores::kLaneColumns];
-    if constexpr (kQuantized) {
-      multiply_add_keys(scores, q, stage.k);
-      load_by_column(scales, stage.k_scales);
-      Scores::each([&](int r, int c) { scores.at(r, c) *= scales[c]; });
-    } else {
-      multiply_add<kDepth>(scores, q, right_transposed(stage.k));
-    }
+    Scores scores = multiply_keys<kTileKeys>(q, stage.k);
+    if constexpr (kQuantized) apply_key_scales(scores, stage.k_scales);
     apply_score_mod(scores, bias, p, work, ring.first_key());
     load_bias(bias, p, work, ring.next_first_key());
     softmax.update(scores, [&](const auto& factor) { output.scale_rows(factor); });
-    if constexpr (kQuantized) {
-      load_by_column(scales, stage.v_scales);
-      value_unit.scale(scores, scales, output);
-      multiply_add_values(output, Fragments(scores), stage.v);
-    } else {
-      multiply_add<kTileKeys>(output, Fragments(scores), right(stage.v));
-    }
+    if constexpr (kQuantized) value_unit.scale(scores, stage.v_scales, output);
+    multiply_add_values(output, Fragments(scores), stage.v);
   }
   if (work.is_last()) pdl_launch_dependents();
   store_partial(Result::of(warp_index()), work.rows(), softmax, output, value_unit.unit());
-  epilogue.merge(Result::of);
+  epilogue.combine(Result::of);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     decode_split_kv(const SplitArguments args) {
-  // Otherwise a block finds its keys without reading memory, while the kernel before it ends.
+  // Without these, a block finds its keys without reading memory, and can do so before the previous kernel
+  // ends.
   if (kHasMask || args.split.has_bounds) pdl_wait();
   for (DecodeWork work(args); work.advance();) attend(args, work);
 }

@@ -1,9 +1,8 @@
-// The backward pass in float32 registers, with the maths of sm80/backward.cu.
+// The backward pass in float32 without tensor cores, with the maths of sm80/backward.cu.
 //
 // Tiling: a block owns kBlockKeys keys, keeps their dK and dV in registers, and walks over the queries of
-// their GQA group. dQ goes out through atomic adds, unless the pass is deterministic; then
-// backward_queries.cu computes it.
-// Waits: the block syncs once for each slab of a product, while the next travels to registers.
+// their GQA group. dQ is summed by atomic adds or, in a deterministic pass, computed by backward_queries.cu.
+// Waits: the block syncs once for each slab of a product, while the next slab is loaded into registers.
 #include "fp32/backward.cuh"
 
 namespace ad {
@@ -15,8 +14,8 @@ using Scores = Step::Scores;
 using KeySums = RegisterTile<Scores::kRows, kDepth>;
 using ValueSums = RegisterTile<Scores::kRows, kValueDepth>;
 
-// One for each query, in the order of the LSE. Within each 32 columns, column 4i + j lies at 8j + i: a warp's
-// atomic adds then fill whole sectors.
+// dQ's accumulator for one query. Within each 32 columns, column 4i + j lies at 8j + i, so that a warp's
+// atomic adds fill whole sectors.
 struct QuerySums {
   float column[kDepth];
 };
@@ -28,20 +27,20 @@ DEVICE void add_to_query_sums(QuerySums* sums, int queries, const KeyRows& keys,
   using Part = RegisterTile<16, kDepth <= 32 * kAcross ? 32 : 64>;
   using Weights = SharedWeights<Scores>;
   constexpr int kPanel = kAcross * Part::kColumns;
-  using Stream = RowStream<kPanel, Weights::kBytes, KeyRows>;
+  using Loader = RowLoader<kPanel, Weights::kBytes, KeyRows>;
   const Lane lane;
   const int query = lane.warp % kDown * 16 + 4 * lane.row, warp_column = lane.warp / kDown * Part::kColumns;
 
 #pragma unroll 1
   for (int panel = 0; panel < kDepth; panel += kPanel) {
-    Stream stream(keys, first_key, panel);
+    Loader loader(keys, first_key, panel);
     Part part;
     __syncthreads();
-    for_each_slab<kBlockKeys / Stream::kDepth>(stream, [&](int step, int buffer) {
-      const Weights::Slabs left{Weights::slabs().address(step * Stream::kDepth, query)};
-      const Stream::Slab right{stream.slab(buffer).address(0, warp_column + lane.column)};
+    for_each_slab<kBlockKeys / Loader::kDepth>(loader, [&](int step, int buffer) {
+      const Weights::Slabs left{Weights::slabs().address(step * Loader::kDepth, query)};
+      const Loader::Slab right{loader.slab(buffer).address(0, warp_column + lane.column)};
 #pragma unroll
-      for (int key = 0; key < Stream::kDepth; ++key) {
+      for (int key = 0; key < Loader::kDepth; ++key) {
         const Quad a = shared_at<Quad>(left.address(key, 0));
         add_outer_product(part, [&](int r) { return a.at[r]; }, right.address(key, 0));
       }
@@ -66,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
 
   KeySums d_k;
   ValueSums d_v;
-  // The schedule's heads are those of dK, which has one for each part of a group that the host has split.
+  // Where the host splits a GQA group, dK and the schedule have a head for each split.
   const int heads = p.problem.heads / args.schedule.heads;
   for (int head = work.head * heads; head < (work.head + 1) * heads; ++head) {
     const TileWalk walk = TileWalk::over_queries(args.map, sequence.batch, head, work.slot, tiles);

@@ -22,7 +22,7 @@ struct ScoreGradient {
   const OutputRows d_out;
   const KeyRows keys;
   Scores weights;   // The probabilities, after dropout.
-  Scores gradient;  // Of the bias or, with `of_dots`, of q.k.
+  Scores gradient;  // dS: the gradient of the bias or, with `of_dots`, of q.k.
 
   DEVICE ScoreGradient(const BackwardArguments& args, const Sequence& sequence, int head, int query_tile,
                        int first_key, bool mixed, bool of_dots)
@@ -56,7 +56,7 @@ struct ScoreGradient {
                                                                first_key + (kTransposed ? own : 0), lane);
     u64 kept = 0;
     static_assert(Scores::kLaneRows * Scores::kLaneColumns <= 64);
-    Scores inputs, derivative;  // Of score_mod, and of the options before it.
+    Scores inputs, derivative;  // score_mod's inputs, and the derivative of softcap.
     tile.apply(weights, mixed, true, [&](int r, int c, auto x) {
       float& g = gradient.at(r, c);
       const bool keeps = dropout.keeps(tile.index(r, c));
@@ -72,7 +72,7 @@ struct ScoreGradient {
     });
     Scores::each([&](int r, int c) {
       float& w = weights.at(r, c);
-      w = probability(s, w, term(RowTerms::kReference, r, c), term(RowTerms::kLog2Sum, r, c));
+      w = probability(s, w, term(RowTerms::kRowMax, r, c), term(RowTerms::kLog2Sum, r, c));
       gradient.at(r, c) *= w;
       if constexpr (kHasDropout) w = kept >> (r * Scores::kLaneColumns + c) & 1 ? w * s.dropout_scale : 0;
     });

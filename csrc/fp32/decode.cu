@@ -15,7 +15,7 @@ using KeyColumns = LaneColumns<kHeadDim>;
 using ValueColumns = LaneColumns<kValueDim>;
 using Result = WarpResult<kRows, kValueDim>;
 
-// This lane's columns of every row of q: as float or, for dp4a, as two planes.
+// This lane's columns of every row of Q: as floats or, for dp4a, as the int8 planes of planes.cuh.
 class LaneQueries {
  public:
   DEVICE LaneQueries(const SplitArguments& args, const DecodeWork& work) {
@@ -81,7 +81,7 @@ class LaneQueries {
 
   float values_[kRows][KeyColumns::kCount];
   PlaneWords planes_[kRows][KeyColumns::kCount / 4];
-  float unit_ = 1;  // Of this lane's row.
+  float unit_ = 1;  // The fixed-point scale of this lane's row.
 };
 
 // A lane's share of the result: the softmax of its own row, and its columns of every row's output.
@@ -138,7 +138,7 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work, int first
   const GroupRow row = work.row(TeamScores::own_row());
   const PreciseScoreMod mod(p, sequence, row.head);
 
-  // The next step's keys travel while this step's values are used, and the other way round.
+  // The next step's keys load while this step's values are used, and its values while its keys are.
   KeyPlace next = place(first_key + kStride);
   for (; first_key < work.keys.end; first_key += kStride) {
     const KeyPlace after_next = place(first_key + 2 * kStride);
@@ -163,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) fp32_decode
     epilogue.read_counter();  // Any earlier, it would take registers from the loop.
     output.store_partial(Result::of(warp));
     epilogue.tag_counter();
-    epilogue.merge(Result::of);
+    epilogue.combine(Result::of);
   }
 }
 

@@ -31,8 +31,8 @@ struct LaneColumns {
   }
 };
 
-// A team's scores, row by row, end up spread over its lanes: kLaneScores each, all of one row. Where there
-// are more lanes than scores, kCopies neighbours hold the same one.
+// After gather(), each lane of a team holds kLaneScores of its scores, all from one row. Where there are more
+// lanes than scores, kCopies adjacent lanes hold the same one.
 struct TeamScores {
   static constexpr int kCount = kRows * kTeamKeys;
   static constexpr int kLaneScores = greater(kCount / kTeamLanes, 1),
@@ -40,12 +40,12 @@ struct TeamScores {
   static constexpr int kRowLanes = kTeamLanes / kRows;
 
   static DEVICE int own_row() { return member_index() / kRowLanes; }
-  // Of this lane's score i, counted from the start of the step.
+  // The key of this lane's score i, counted from the start of the step.
   static DEVICE int own_key(int i) {
     return (member_index() % kRowLanes / kCopies * kLaneScores + i) * kTeams + team_index();
   }
 
-  // Sums each of the lanes' partial scores over the team. Every exchange halves what a lane still holds.
+  // A reduce-scatter of the lanes' partial dot products. Each shuffle halves what a lane still holds.
   template <int kDistance = kTeamLanes / 2, int kHeld = kCount, class T>
   static DEVICE void gather(T (&partial)[kCount]) {
     if constexpr (kDistance > 0) {
@@ -60,7 +60,7 @@ struct TeamScores {
     }
   }
 
-  // Shows the whole team one of its scores.
+  // Broadcasts one score to the whole team.
   static DEVICE float share(const float (&own)[kLaneScores], int row, int key) {
     const int index = row * kTeamKeys + key;
     return __shfl_sync(kAllLanes, own[index % kLaneScores],
@@ -68,7 +68,7 @@ struct TeamScores {
   }
 };
 
-// A lane's own scores. The other keys of its row are with its row's lanes that are no copies, in every team.
+// A lane's own scores. A row's reductions span all teams, and leave out the lanes that hold copies.
 struct LaneScores
     : LaneMatrix<1, TeamScores::kLaneScores>,
       RowLanes<((TeamScores::kRowLanes - 1) & -TeamScores::kCopies) | (kWarpSize - kTeamLanes)> {};
@@ -96,7 +96,7 @@ class StepRows {
     __syncwarp();  // Keeps the compiler from moving the loads down to where they are used.
   }
 
-  // Of the key of this lane's score i.
+  // The scale of the key of this lane's score i.
   DEVICE float scale(int i) const {
     return kQuantized ? __shfl_sync(kAllLanes, scale_, TeamScores::own_key(i)) : 1;
   }
@@ -110,8 +110,7 @@ class StepRows {
   DEVICE float at(int key, int i) const {
     const u32 bits = word(key, i);
     if constexpr (kSame<T, i8>) {
-      // As the last byte of the float 2^23, since conversions from integers run at a quarter of the rate or
-      // less.
+      // Puts the byte into the mantissa of 2^23, since I2F has at most a quarter of an FMA's throughput.
       constexpr u32 kSigns = 0x80808080u, kTwoTo23 = 0x4b000000u, kOverLowByte = 0x7650;
       return __uint_as_float(__byte_perm(bits ^ kSigns, kTwoTo23, kOverLowByte + i % 4)) - (0x1p23f + 128);
     } else {

@@ -1,8 +1,8 @@
-// FlashAttention-2's forward pass in float32 registers: S = Q K^T, the online softmax, then O += P V.
+// FlashAttention-2's forward pass in float32 without tensor cores.
 //
 // Tiling: a block owns kBlockQueries queries, a share for each warp, and walks over tiles of kBlockKeys keys.
-// Both operands of a product pass through shared memory in slabs.
-// Waits: the block syncs once for each slab, while the next travels to registers.
+// Both operands of a product pass through shared memory in thin slabs along its K axis.
+// Waits: the block syncs once for each slab, while the next slab is loaded into registers.
 #include "attention/schedule.cuh"
 #include "attention/score_tile.cuh"
 #include "attention/softmax.cuh"

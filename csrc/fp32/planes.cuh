@@ -19,7 +19,7 @@ struct PlaneWords {
   u32 high, low;
 };
 
-// For a row that kLanes neighbours hold.
+// Quantises a row that kLanes adjacent lanes hold.
 template <int kLanes>
 struct PlaneSplitter {
   float unit;  // What a fixed-point 1 stands for. It is not finite if the row is not.

@@ -1,5 +1,5 @@
-// The two kinds of product that attention is made of. A block owns kOwned rows, a share for each warp, and
-// walks over tiles of kWalked rows of another tensor. The whole block must call each product together.
+// Attention's two kinds of product: add_dots() as in Q K^T, and add_weighted() as in P V. A block keeps its
+// "owned" rows, and loops over the "walked" rows of another tensor. The whole block calls each together.
 #pragma once
 
 #include "fp32/slabs.cuh"
@@ -7,7 +7,7 @@
 
 namespace ad {
 
-// One slab of kRows rows on its way to shared memory. Four lanes carry a row.
+// Loads a slab of kRows rows into registers, and stores it to shared memory. Four lanes take each row.
 template <int kRows, class Source>
 class DepthSlice {
  public:
@@ -61,7 +61,7 @@ DEVICE void add_dots(Sums& sums, const Owned& owned, int first_owned, const Walk
   static_assert(SHARED_BYTES >= 2 * kBufferBytes);
 
   const Lane lane;
-  struct Stream {
+  struct Loader {
     DepthSlice<kOwned, Owned> owned;
     DepthSlice<kWalked, Walked> walked;
 
@@ -75,25 +75,25 @@ DEVICE void add_dots(Sums& sums, const Owned& owned, int first_owned, const Walk
       owned.store(left(buffer));
       walked.store(right(buffer));
     }
-  } stream{{owned, first_owned, lane.thread}, {walked, first_walked, lane.thread}};
+  } loader{{owned, first_owned, lane.thread}, {walked, first_walked, lane.thread}};
 
-  stream.fetch(0);
+  loader.fetch(0);
   __syncthreads();
-  for_each_slab<ceil_div(Owned::Row::kWidth, kSlabDepth)>(stream, [&](int, int buffer) {
-    multiply_slab(sums, lane, Stream::left(buffer), 0, Stream::right(buffer));
+  for_each_slab<ceil_div(Owned::Row::kWidth, kSlabDepth)>(loader, [&](int, int buffer) {
+    multiply_slab(sums, lane, Loader::left(buffer), 0, Loader::right(buffer));
   });
 }
 
-// kColumns columns of consecutive rows, on their way to the two buffers that start kOffset bytes into shared
-// memory. A thread carries pieces of one row. The first slab is on its way as soon as this exists.
+// Loads kColumns columns of consecutive rows, through registers, into two buffers that start kOffset bytes
+// into shared memory. The constructor starts the first slab's loads.
 template <int kColumns, int kOffset, class Source>
-class RowStream {
+class RowLoader {
  public:
   static constexpr int kDepth = kColumns <= 128 ? 16 : kColumns <= 256 ? 8 : 4;
   using Slab = RightSlab<kDepth, kColumns, 0>;  // Rows are stored as they come, and need no skew.
   static_assert(SHARED_BYTES >= kOffset + 2 * Slab::kBytes);
 
-  DEVICE RowStream(const Source& source, int first_row, int first_column = 0)
+  DEVICE RowLoader(const Source& source, int first_row, int first_column = 0)
       : source_(source), first_row_(first_row), first_column_(first_column) {
     fetch(0);
   }
@@ -148,15 +148,15 @@ struct SharedWeights {
   }
 };
 
-// The walked rows that add_weighted() sums. Make it early, and its first loads overlap what comes between.
+// The loader for add_weighted(). Construct it early, so that other work hides its first loads.
 template <class Sums, class Weights, class Source>
-using WeightedRows = RowStream<Sums::kColumns, SharedWeights<Weights>::kBytes, Source>;
+using WeightedRows = RowLoader<Sums::kColumns, SharedWeights<Weights>::kBytes, Source>;
 
 // Adds to each owned row the walked rows, times its weights.
-template <class Sums, class Weights, class Stream>
-DEVICE void add_weighted(Sums& sums, const Weights& weights, Stream& rows) {
+template <class Sums, class Weights, class Loader>
+DEVICE void add_weighted(Sums& sums, const Weights& weights, Loader& rows) {
   using Shared = SharedWeights<Weights>;
-  constexpr int kDepth = Stream::kDepth;
+  constexpr int kDepth = Loader::kDepth;
   const Lane lane;
   __syncthreads();
   Shared::store(weights, lane);

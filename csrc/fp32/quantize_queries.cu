@@ -8,8 +8,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) fp32_quantize_queries(cons
   const Problem& s = args.params.problem;
   const i64 index = i64(blockIdx.x) * kWarps + warp_index();
   if (index >= s.total_queries) return;
-  const i64 stream = index / s.q_rows;
-  const i64 offset = offset_of(s.q, stream / s.heads, stream % s.heads, index % s.q_rows);
+  const i64 batch_head = index / s.q_rows;
+  const i64 offset = offset_of(s.q, batch_head / s.heads, batch_head % s.heads, index % s.q_rows);
   const QueryRows::Row row = {static_cast<const Element*>(args.params.in.q) + offset};
 
   constexpr int kAtOnce = 4 * kWarpSize, kPieces = ceil_div(kHeadDim, kAtOnce);

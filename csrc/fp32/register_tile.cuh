@@ -10,7 +10,7 @@ namespace ad {
 
 using Quad = Vector<float, 4>;
 
-// Where a thread's first element lies. Make one for each use, so that it takes no registers in between.
+// Where a thread's first element lies. Construct one for each use, so that it holds no registers in between.
 //
 // A 128-bit shared load takes two cycles instead of four if lanes that differ only in bit 0, or only in bit
 // 1, read the same address. So bit 0 counts columns and bit 1 counts rows, which serves both operands.

@@ -78,16 +78,16 @@ DEVICE void store_piece(u32 address, const Piece& piece) {
   shared_at<Quad>(address) = {{piece[0], piece[1], piece[2], piece[3]}};
 }
 
-// Runs multiply(step, buffer) on each of kSteps slabs, while the next travels from global memory to
-// registers. The stream has fetched slab 0. Two buffers take turns, so one barrier for each step is enough.
-template <int kSteps, class Stream, class Multiply>
-DEVICE void for_each_slab(Stream& stream, Multiply multiply) {
+// Runs multiply(step, buffer) on each of kSteps slabs, while the next is loaded into registers. The loader
+// must have fetched slab 0. Shared memory is double-buffered, so one barrier for each step is enough.
+template <int kSteps, class Loader, class Multiply>
+DEVICE void for_each_slab(Loader& loader, Multiply multiply) {
 #pragma unroll 1
   for (int step = 0; step < kSteps; ++step) {
-    stream.store(step % 2);
+    loader.store(step % 2);
     __syncthreads();
     if (step + 1 < kSteps) {
-      stream.fetch(step + 1);
+      loader.fetch(step + 1);
       __syncwarp();  // Keeps the compiler from moving the loads down to where they are used.
     }
     multiply(step, step % 2);

@@ -13,9 +13,9 @@ struct SourceRow {
   static constexpr int kWidth = kWidth_;
 
   const T* start;
-  float scale;  // Of 8-bit values.
+  float scale;  // Used only with an 8-bit cache.
 
-  // Four elements, still as they are stored, so that nothing waits for them before they are needed.
+  // Four elements, converted only on use, so that nothing waits for the load before then.
   struct Piece {
     Vector<T, 4> stored;
     float scale;

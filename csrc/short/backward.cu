@@ -1,10 +1,10 @@
-// The whole backward pass for many short sequences: P anew, dP = dO V^T, dS = P (dP - delta), dQ = dS K,
-// dV = P^T dO and dK = dS^T Q. A warp sees whole rows, so delta is the sum of P dP, and O is never read.
+// The whole backward pass for many short sequences, in one kernel: P = exp(S - LSE), dP = dO V^T, dS = P (dP
+// - delta), then dQ, dK and dV. A warp sees whole rows, so delta is rowsum(P dP), and O is not read.
 //
-// Tiling: a block takes one item after another. Each warp has 16 of its queries, for P, dS and dQ, and 16 of
-// its keys, for dK and dV. Every gradient is complete when it is stored: there are no atomic adds.
-// Waits: all threads copy. The block syncs when an item has landed, and when P and dS are complete. From then
-// on nothing reads V, and a warp's gradients leave by way of its rows there.
+// Tiling: a block takes one batch head after another. Each warp has 16 queries, for P, dS and dQ, and 16
+// keys, for dK and dV. Every gradient is complete when it is stored, so there are no atomic adds.
+// Waits: all threads copy. The block syncs when the inputs have landed, and when P and dS are complete. After
+// that nothing reads V, so each warp stages its gradients in its rows of V's buffer.
 #include "attention/softmax.cuh"
 #include "short/bias_gradient.cuh"
 #include "short/staged_mod.cuh"
@@ -14,7 +14,7 @@ namespace ad {
 using OutputTile = SharedTile<kLength, kValueDepth>;
 
 struct alignas(16) QueryTerms {
-  float reference, log2_sum, d_lse;
+  float row_max, log2_sum, d_lse;
 };
 
 struct Shared {
@@ -34,24 +34,25 @@ static_assert(SHARED_BYTES >= kStages * (QueryTile::kBytes + KeyTile::kBytes + V
                                          OutputTile::kBytes + kLength * sizeof(QueryTerms)) +
                                   2 * WeightTile::kBytes + StagedPlanes::kBytes);
 
-DEVICE void load_item(const ShortBackwardArguments& args, const Shared& shared, const Item& item, int stage) {
+DEVICE void load_batch_head(const ShortBackwardArguments& args, const Shared& shared, const BatchHead& work,
+                            int stage) {
   const Problem& s = args.params.problem;
   const Gradients& g = args.gradients;
-  load_inputs(args.params, item, shared.q[stage], shared.k[stage], shared.v[stage]);
-  load_tile<kValueDim, kThreads>(shared.d_out[stage], item.q_rows(g.d_out, g.d_out_strides), 0,
-                                 {0, item.sequence.q_len});
+  load_inputs(args.params, work, shared.q[stage], shared.k[stage], shared.v[stage]);
+  load_tile<kValueDim, kThreads>(shared.d_out[stage], work.q_rows(g.d_out, g.d_out_strides), 0,
+                                 {0, work.sequence.q_len});
   if (const int query = threadIdx.x; query < kLength) {
-    const i64 index = offset_of(s.lse, item.sequence.batch, item.head, query);
+    const i64 index = offset_of(s.lse, work.sequence.batch, work.head, query);
     const u32 terms = shared.terms(stage, query);
-    const bool valid = query < item.sequence.q_len;
-    const SavedRows saved(g.saved, s, item.sequence.batch, item.head);
-    Copy::word(terms, &saved.reference(query), valid);
+    const bool valid = query < work.sequence.q_len;
+    const SavedRows saved(g.saved, s, work.sequence.batch, work.head);
+    Copy::word(terms, &saved.row_max(query), valid);
     Copy::word(terms + sizeof(float), &saved.log2_sum(query), valid);
     Copy::word(terms + 2 * sizeof(float), (g.d_lse ? g.d_lse : g.saved.data) + index, valid && g.d_lse);
   }
 }
 
-// A warp's part while it has queries.
+// The first phase, in which a warp owns 16 queries.
 class QueryWarp {
  public:
   DEVICE QueryWarp(const ShortBackwardArguments& args, const Shared& shared, int first)
@@ -61,14 +62,14 @@ class QueryWarp {
         planes_(shared.planes, first_),
         d_bias_(args, first_) {}
 
-  DEVICE void start(const Item& item) { planes_.load(p_, item); }
+  DEVICE void start(const BatchHead& work) { planes_.load(p_, work); }
   DEVICE void finish() const { d_bias_.finish(); }
 
   // Leaves its rows of P and dS in shared memory, and returns those of dS.
-  DEVICE Fragments<kWarpRows, kLength> solve(const Item& item, const Item& next, int stage) {
+  DEVICE Fragments<kWarpRows, kLength> compute(const BatchHead& work, const BatchHead& next, int stage) {
     const Problem& s = p_.problem;
-    const Sequence& sequence = item.sequence;
-    const StagedMod mod(p_, item, planes_);
+    const Sequence& sequence = work.sequence;
+    const StagedMod mod(p_, work, planes_);
     const StagedTile tile(mod, first_, 0);
     Scores scores = multiply<kWarpRows, kLength, kDepth>(left(shared_.q[stage], first_),
                                                          right_transposed(shared_.k[stage]));
@@ -84,24 +85,24 @@ class QueryWarp {
       if (first_ + lane_row(r) >= sequence.q_len) terms[r].log2_sum = infinity();
     }
     Scores::each([&](int r, int c) {
-      scores.at(r, c) = probability(s, scores.at(r, c), terms[r].reference, terms[r].log2_sum);
+      scores.at(r, c) = probability(s, scores.at(r, c), terms[r].row_max, terms[r].log2_sum);
     });
 
     Scores gradient = multiply<kWarpRows, kLength, kValueDepth>(left(shared_.d_out[stage], first_),
                                                                 right_transposed(shared_.v[stage]));
     Scores kept_weights;
-    tile.with_dropout(Dropout(p_, sequence, item.head), [&](int r, int c, bool kept) {
+    tile.with_dropout(Dropout(p_, sequence, work.head), [&](int r, int c, bool kept) {
       kept_weights.at(r, c) = kept ? scores.at(r, c) : 0;
       if constexpr (kHasDropout) gradient.at(r, c) = kept ? gradient.at(r, c) * s.dropout_scale : 0;
     });
     store_fragments(shared_.weights, Fragments(kept_weights), first_, 0);
 
     differentiate_softmax(scores, gradient, terms);
-    d_bias_.add(gradient, item);
+    d_bias_.add(gradient, work);
     Scores::each([&](int r, int c) { gradient.at(r, c) *= derivative.at(r, c); });
     const Fragments d_scores(gradient);
     store_fragments(shared_.d_scores, d_scores, first_, 0);
-    d_bias_.copy(shared_.d_scores, item);
+    d_bias_.copy(shared_.d_scores, work);
     return d_scores;
   }
 
@@ -125,23 +126,23 @@ class QueryWarp {
 };
 
 // dK and dV have a head for each head of q. The host sums those of a GQA group.
-DEVICE void store_gradients(const ShortBackwardArguments& args, const Shared& shared, const Item& item,
+DEVICE void store_gradients(const ShortBackwardArguments& args, const Shared& shared, const BatchHead& work,
                             int stage, int first, const Fragments<kWarpRows, kLength>& d_scores) {
   const Problem& s = args.params.problem;
   const Gradients& g = args.gradients;
-  const Sequence& sequence = item.sequence;
+  const Sequence& sequence = work.sequence;
   const auto staging = warp_rows(shared.v[stage], first);
   if (const int rows = sequence.q_len - first; rows > 0) {
     store_product<kHeadDim>(d_scores, shared.k[stage], {s.scale, s.scale}, staging,
-                            sequence.q_rows<Element>(g.d_q, g.d_q_strides, item.head, first), rows);
+                            sequence.q_rows<Element>(g.d_q, g.d_q_strides, work.head, first), rows);
   }
   if (const int rows = sequence.k_len - first; rows > 0) {
     const float kept_scale = kHasDropout ? s.dropout_scale : 1;
     store_product<kValueDim>(left_transposed(shared.weights, first), shared.d_out[stage],
                              {kept_scale, kept_scale}, staging,
-                             sequence.k_rows<Element>(g.d_v, g.d_v_strides, item.head, first), rows);
+                             sequence.k_rows<Element>(g.d_v, g.d_v_strides, work.head, first), rows);
     store_product<kHeadDim>(left_transposed(shared.d_scores, first), shared.q[stage], {s.scale, s.scale},
-                            staging, sequence.k_rows<Element>(g.d_k, g.d_k_strides, item.head, first), rows);
+                            staging, sequence.k_rows<Element>(g.d_k, g.d_k_strides, work.head, first), rows);
   }
 }
 
@@ -151,17 +152,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   const int first_row = warp_index() * kWarpRows;
   QueryWarp queries(args, shared, first_row);
 
-  const auto load = [&](const Item& item, int stage) { load_item(args, shared, item, stage); };
-  const auto solve = [&](const Item& item, const Item& next, int stage) {
-    const auto d_scores = queries.solve(item, next, stage);
+  const auto load = [&](const BatchHead& work, int stage) { load_batch_head(args, shared, work, stage); };
+  const auto compute = [&](const BatchHead& work, const BatchHead& next, int stage) {
+    const auto d_scores = queries.compute(work, next, stage);
     __syncthreads();
-    store_gradients(args, shared, item, stage, first_row, d_scores);
+    store_gradients(args, shared, work, stage, first_row, d_scores);
   };
 
   pdl_wait();
-  const Item first(args.params);
+  const BatchHead first(args.params);
   queries.start(first);
-  stream_items(args.params, first, load, solve);
+  for_each_batch_head(args.params, first, load, compute);
   queries.finish();
 }
 

@@ -1,13 +1,13 @@
 // The whole backward pass for sequences that fit in shared memory, but whose rows of scores are too long for
-// a warp's registers, such as a ViT's 197 tokens. There are no atomic adds and no scratch space.
+// a warp's registers, such as a ViT's 197 tokens. There are no atomic adds and no workspace.
 //
-// Tiling: a block takes one item after another. A warp owns 16 keys, keeps their dK and dV in registers, and
-// walks over the queries 16 at a time, on transposed scores. It leaves dS in shared memory, in a strip for
-// each 16 queries. Then each warp takes one strip, for dQ = dS K.
-// Waits: a warp copies its own 16 rows of every input. The block syncs when an item has landed, and when dS
-// is complete. The next K and V load during the walk, and the next Q, dO and O during the product for dQ.
+// Tiling: a block takes one batch head after another. A warp owns 16 keys, keeps their dK and dV in
+// registers, and walks over the queries 16 at a time, on transposed scores. It leaves dS in shared memory, in
+// a strip for each 16 queries. Then each warp takes one strip, for dQ = dS K.
+// Waits: a warp copies its own 16 rows of every input. The block syncs when the inputs have landed, and when
+// dS is complete. The next K and V load during the walk, and the next Q, dO and O during the product for dQ.
 #include "attention/mma_backward.cuh"
-#include "short/item.cuh"
+#include "short/batch_head.cuh"
 
 namespace ad {
 
@@ -19,7 +19,7 @@ static_assert(kLength >= kDepth, "dQ leaves by way of its strip");
 
 struct Shared {
   KeyTile q{shared_base()};
-  KeyTile k{q.end()};  // Two stages, since dQ reads it to the last.
+  KeyTile k{q.end()};  // It has two stages, since dQ reads K while the next one loads.
   ValueTile v{k[2].base};
   ValueTile d_out{v.end()};
   Strip d_scores{d_out.end()};
@@ -36,26 +36,25 @@ DEVICE Fragments<kWarpRows, Tile::kWidth> read_rows(const Tile& tile, int first)
   return rows;
 }
 
-// What the RowTerms of a warp's queries come from. Shared memory has no room for O, so it waits in registers,
-// a row to each pair of lanes.
+// The inputs of a warp's RowTerms. Shared memory has no room for O, so two lanes hold each row in registers.
 class PendingTerms {
  public:
-  DEVICE PendingTerms(const ShortBackwardArguments& args, const Item& item, int first) {
+  DEVICE PendingTerms(const ShortBackwardArguments& args, const BatchHead& work, int first) {
     const Problem& s = args.params.problem;
     const Gradients& g = args.gradients;
     const int query = first + lane_index() / kRowLanes;
-    if (query >= item.sequence.q_len) return;
-    const Chunk* row = reinterpret_cast<const Chunk*>(item.q_rows(g.out, g.out_strides)[query]);
-    const SavedRows saved(g.saved, s, item.sequence.batch, item.head);
+    if (query >= work.sequence.q_len) return;
+    const Chunk* row = reinterpret_cast<const Chunk*>(work.q_rows(g.out, g.out_strides)[query]);
+    const SavedRows saved(g.saved, s, work.sequence.batch, work.head);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       if (chunk(i) >= kValueDim / kChunkElements) continue;
       out_[i] = row[chunk(i)];
       if (saved.has_residuals()) residuals_[i].load(saved.residuals(query), chunk(i) * kChunkElements);
     }
-    reference_ = saved.reference(query);
+    row_max_ = saved.row_max(query);
     log2_sum_ = saved.log2_sum(query);
-    if (g.d_lse) d_lse_ = g.d_lse[offset_of(s.lse, item.sequence.batch, item.head, query)];
+    if (g.d_lse) d_lse_ = g.d_lse[offset_of(s.lse, work.sequence.batch, work.head, query)];
   }
 
   // The warp's rows of dO must have landed.
@@ -74,7 +73,7 @@ class PendingTerms {
     sum = RowLanes<kRowLanes - 1>::row_sum(sum);
     if (lane_index() % kRowLanes == 0) {
       RowTerms& terms = shared_at<RowTerms>(shared.terms);
-      terms.reference[query] = reference_;
+      terms.row_max[query] = row_max_;
       terms.log2_sum[query] = log2_sum_;
       terms.delta[query] = sum - d_lse_;
     }
@@ -90,14 +89,13 @@ class PendingTerms {
 
   Chunk out_[kPieces] = {};
   ChunkResiduals residuals_[kPieces];
-  float reference_ = 0, log2_sum_ = infinity(), d_lse_ = 0;
+  float row_max_ = 0, log2_sum_ = infinity(), d_lse_ = 0;
 };
 
-// What a warp's keys are to each step's queries. Lanes judge a step each, which leaves the walk a bit to
-// test.
+// A bit for each step of the walk: whether its queries see this warp's keys, and whether it needs masking.
 struct Steps {
   u32 seen, at_edge;
-  bool padding[Scores::kLaneRows];  // Kept apart from the edges, which cost far more.
+  bool padding[Scores::kLaneRows];  // Padded keys are masked separately, which costs far less.
 
   DEVICE Steps(const Sequence& sequence, int first_key) {
     const Span keys = Span{first_key, first_key + kWarpRows}.within(sequence.keys);
@@ -115,21 +113,21 @@ class Warp {
       : args_(args), p_(args.params), g_(args.gradients), first_(warp_index() * kWarpRows) {}
 
   DEVICE void run() const {
-    Item item(p_);
-    load_keys(item, 0);
-    PendingTerms terms = load_queries(item);
+    BatchHead work(p_);
+    load_keys(work, 0);
+    PendingTerms terms = load_queries(work);
     for (int stage = 0;; stage = 1 - stage) {
       Copy::commit();
       Copy::wait();
       __syncwarp();
       terms.publish(shared_, first_, g_.saved.has_residuals);
       __syncthreads();
-      const Item next = item.next(p_);
-      solve_keys(item, next, stage);
-      if (!next.exists(p_)) return solve_queries(item, stage);
+      const BatchHead next = work.next(p_);
+      compute_dk_dv(work, next, stage);
+      if (!next.exists(p_)) return compute_dq(work, stage);
       terms = load_queries(next);
-      solve_queries(item, stage);
-      item = next;
+      compute_dq(work, stage);
+      work = next;
     }
   }
 
@@ -140,29 +138,29 @@ class Warp {
                                  fresh_thread_index() % kWarpSize);
   }
 
-  DEVICE void load_keys(const Item& item, int stage) const {
+  DEVICE void load_keys(const BatchHead& work, int stage) const {
     const Problem& s = p_.problem;
-    load<kHeadDim>(shared_.k[stage], item.k_rows(s, p_.in.k, s.k), item.sequence.keys);
-    load<kValueDim>(shared_.v, item.k_rows(s, p_.in.v, s.v), item.sequence.keys);
+    load<kHeadDim>(shared_.k[stage], work.k_rows(s, p_.in.k, s.k), work.sequence.keys);
+    load<kValueDim>(shared_.v, work.k_rows(s, p_.in.v, s.v), work.sequence.keys);
   }
 
-  DEVICE PendingTerms load_queries(const Item& item) const {
-    const Span valid = {0, item.sequence.q_len};
-    load<kHeadDim>(shared_.q, item.q_rows(p_.in.q, p_.problem.q), valid);
-    load<kValueDim>(shared_.d_out, item.q_rows(g_.d_out, g_.d_out_strides), valid);
-    return PendingTerms(args_, item, first_);
+  DEVICE PendingTerms load_queries(const BatchHead& work) const {
+    const Span valid = {0, work.sequence.q_len};
+    load<kHeadDim>(shared_.q, work.q_rows(p_.in.q, p_.problem.q), valid);
+    load<kValueDim>(shared_.d_out, work.q_rows(g_.d_out, g_.d_out_strides), valid);
+    return PendingTerms(args_, work, first_);
   }
 
-  // Stores dK and dV, and completes dS. They have a head for each head of q.
-  DEVICE void solve_keys(const Item& item, const Item& next, int stage) const {
-    const Sequence& sequence = item.sequence;
+  // Stores dK and dV, with a head for each query head, and leaves dS in shared memory.
+  DEVICE void compute_dk_dv(const BatchHead& work, const BatchHead& next, int stage) const {
+    const Sequence& sequence = work.sequence;
     const auto keys = left(shared_.k[stage], first_);
     const auto values = read_rows(shared_.v, first_);
     __syncwarp();
     if (next.exists(p_)) load_keys(next, 1 - stage);
 
-    const ScoreMod<> mod(p_, sequence, item.head);
-    const Dropout dropout(p_, sequence, item.head);
+    const ScoreMod<> mod(p_, sequence, work.head);
+    const Dropout dropout(p_, sequence, work.head);
     const Steps steps(sequence, first_);
     Accumulator<kWarpRows, kDepth> d_k;
     Accumulator<kWarpRows, kValueDepth> d_v;
@@ -193,26 +191,26 @@ class Warp {
     __syncthreads();
     const int rows = sequence.k_len - first_;
     store_rows(d_k, warp_rows(shared_.q, first_).base,
-               sequence.k_rows<Element>(g_.d_k, g_.d_k_strides, item.head, first_), rows, kHeadDim);
+               sequence.k_rows<Element>(g_.d_k, g_.d_k_strides, work.head, first_), rows, kHeadDim);
     store_rows(d_v, warp_rows(shared_.d_out, first_).base,
-               sequence.k_rows<Element>(g_.d_v, g_.d_v_strides, item.head, first_), rows, kValueDim);
+               sequence.k_rows<Element>(g_.d_v, g_.d_v_strides, work.head, first_), rows, kValueDim);
   }
 
-  DEVICE void solve_queries(const Item& item, int stage) const {
+  DEVICE void compute_dq(const BatchHead& work, int stage) const {
     const Strip strip = shared_.d_scores[first_ / kWarpRows];
     auto d_q = multiply<kWarpRows, kDepth, kLength>(left_transposed(strip), right(shared_.k[stage]));
     d_q.scale(p_.problem.scale);
     // racecheck warns that this overwrites the strip with no __syncwarp. But what any lane stores comes from
     // mma.sync instructions that have consumed all of the warp's reads.
-    store_rows(d_q, strip.base, item.sequence.q_rows<Element>(g_.d_q, g_.d_q_strides, item.head, first_),
-               item.sequence.q_len - first_, kHeadDim);
+    store_rows(d_q, strip.base, work.sequence.q_rows<Element>(g_.d_q, g_.d_q_strides, work.head, first_),
+               work.sequence.q_len - first_, kHeadDim);
   }
 
   const ShortBackwardArguments& args_;
   const Params& p_;
   const Gradients& g_;
   const Shared shared_;
-  const int first_;  // Of its keys, and of its queries.
+  const int first_;  // The warp's first key, and also its first query.
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)

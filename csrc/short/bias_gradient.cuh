@@ -1,7 +1,7 @@
 // The gradient of the bias, which is dS. It goes to contiguous planes of queries by keys.
 #pragma once
 
-#include "short/stream.cuh"
+#include "short/whole_rows.cuh"
 
 namespace ad {
 
@@ -9,9 +9,10 @@ using WeightTile = SharedTile<kLength, kLength>;
 
 class BiasGradient {
  public:
-  // A plane for each item, in the bias's dtype. Or a float32 one for each block, which then stays on one head
-  // and sums its items in registers. The host adds those up, so the order of the sum is always the same.
-  enum Planes { kNone, kByItem, kByBlock };
+  // kByBatchHead writes a plane for each batch head, in the bias's dtype. With kByBlock, a block stays on one
+  // head, sums its batch rows in registers, and writes one float32 plane. The host adds those in a fixed
+  // order.
+  enum Planes { kNone, kByBatchHead, kByBlock };
   static constexpr int kPlanes = BIAS_GRADIENT;
 
   DEVICE BiasGradient(const ShortBackwardArguments& args, int first_query)
@@ -19,16 +20,16 @@ class BiasGradient {
     sum_.clear();
   }
 
-  // Takes the gradient of the final scores.
-  DEVICE void add(const Scores& d_scores, const Item& item) {
+  // Takes the gradient with respect to the scores after softcap and bias.
+  DEVICE void add(const Scores& d_scores, const BatchHead& work) {
     if constexpr (kPlanes == kByBlock)
       Scores::each([&](int r, int c) { sum_.at(r, c) += d_scores.at(r, c); });
-    if constexpr (kPlanes == kByItem && !kCopiesTile) store(d_scores, rows<BiasElement>(plane_of(item)));
+    if constexpr (kPlanes == kByBatchHead && !kCopiesTile) store(d_scores, rows<BiasElement>(plane_of(work)));
   }
 
-  // Takes the gradient of the products, once the warp has put its rows in the tile.
-  DEVICE void copy(const WeightTile& tile, const Item& item) const {
-    if constexpr (kPlanes == kByItem && kCopiesTile) copy_rows(tile, rows<Element>(plane_of(item)));
+  // Takes the gradient with respect to q.k, once the warp has put its rows in the tile.
+  DEVICE void copy(const WeightTile& tile, const BatchHead& work) const {
+    if constexpr (kPlanes == kByBatchHead && kCopiesTile) copy_rows(tile, rows<Element>(plane_of(work)));
   }
 
   DEVICE void finish() const {
@@ -36,12 +37,12 @@ class BiasGradient {
   }
 
  private:
-  // Then the tile holds the very numbers, and a warp can write them side by side.
+  // In this case the two gradients are the same, and copying from the tile gives coalesced stores.
   static constexpr bool kCopiesTile = kSame<BiasElement, Element> && !kHasSoftcap;
   static constexpr int kRun = BIAS_GRADIENT_RUN;  // Every row is made of aligned runs of so many keys.
 
-  DEVICE i64 plane_of(const Item& item) const {
-    return i64(item.sequence.batch) * problem_.heads + item.head;
+  DEVICE i64 plane_of(const BatchHead& work) const {
+    return i64(work.sequence.batch) * problem_.heads + work.head;
   }
 
   template <class T>

@@ -1,9 +1,8 @@
-// The forward pass for many short sequences, whose cost is that of moving Q, K, V and O: S = Q K^T, a softmax
-// over whole rows, then O = P V.
+// The forward pass for many short sequences, which is bound by memory bandwidth. The softmax sees whole rows.
 //
-// Tiling: a block takes one item after another. Each warp has 16 of an item's queries, and all of its keys.
-// Its output leaves by way of its rows of Q.
-// Waits: all threads copy, and the block syncs when an item has landed.
+// Tiling: a block takes one batch head after another. Each warp has 16 queries and all the keys, and stages
+// its output in its rows of Q's buffer.
+// Waits: all threads copy, and the block syncs when the inputs have landed.
 #include "attention/softmax.cuh"
 #include "short/staged_mod.cuh"
 
@@ -25,13 +24,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   const int first_query = warp_index() * kWarpRows;
   StagedPlanes planes(shared.planes, first_query);
 
-  const auto load = [&](const Item& item, int stage) {
-    load_inputs(p, item, shared.q[stage], shared.k[stage], shared.v[stage]);
+  const auto load = [&](const BatchHead& work, int stage) {
+    load_inputs(p, work, shared.q[stage], shared.k[stage], shared.v[stage]);
   };
-  const auto solve = [&](const Item& item, const Item& next, int stage) {
-    const Sequence& sequence = item.sequence;
+  const auto compute = [&](const BatchHead& work, const BatchHead& next, int stage) {
+    const Sequence& sequence = work.sequence;
     if (first_query >= p.problem.q_rows) return;
-    const StagedMod mod(p, item, planes);
+    const StagedMod mod(p, work, planes);
     const StagedTile tile(mod, first_query, 0);
     Scores scores = multiply<kWarpRows, kLength, kDepth>(left(shared.q[stage], first_query),
                                                          right_transposed(shared.k[stage]));
@@ -40,15 +39,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
 
     OnlineSoftmax<Scores> softmax(p.problem);
     softmax.update(scores, [](const auto&) {});
-    tile.drop(Dropout(p, sequence, item.head), scores);
+    tile.drop(Dropout(p, sequence, work.head), scores);
     const Fragments weights(scores);
     float normalizers[Scores::kLaneRows];
-    softmax.finish(normalizers, p, args.outputs, sequence, item.head, first_query);
-    const auto out = sequence.q_rows<Element>(args.outputs.out, args.outputs.strides, item.head, first_query);
+    softmax.finish(normalizers, p, args.outputs, sequence, work.head, first_query);
+    const auto out = sequence.q_rows<Element>(args.outputs.out, args.outputs.strides, work.head, first_query);
     const int rows = sequence.q_len - first_query;
     const auto save_residuals = [&](const auto& slice, int column) {
-      const SavedRows saved(args.outputs.saved, p.problem, sequence.batch, item.head);
-      // Slices begin on multiples of 32 columns, unless they leave by way of narrower rows of Q.
+      const SavedRows saved(args.outputs.saved, p.problem, sequence.batch, work.head);
+      // Slices begin on multiples of 32 columns, unless they are staged in narrower rows of Q.
       if constexpr (kDepth >= lesser(kValueDepth, kSliceColumns)) {
         saved.save_residuals(slice, {1, 1}, first_query, rows, column);
       } else {
@@ -60,9 +59,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   };
 
   pdl_wait();
-  const Item first(p);
+  const BatchHead first(p);
   planes.load(p, first);
-  stream_items(p, first, load, solve);
+  for_each_batch_head(p, first, load, compute);
 }
 
 }  // namespace ad

@@ -1,10 +1,10 @@
-// A ScoreMod whose bias and mask wait in shared memory. They come one item ahead, and stay for as long as a
-// block's items share them. Each warp copies and reads its own rows, so no other waits for it.
+// A ScoreMod whose bias and mask are staged in shared memory. They load one batch head ahead, and stay for as
+// long as they are the same. Each warp copies and reads only its own rows, so no barrier is needed.
 #pragma once
 
 #include "attention/score_tensor.cuh"
 #include "attention/score_tile.cuh"
-#include "short/stream.cuh"
+#include "short/whole_rows.cuh"
 
 namespace ad {
 
@@ -21,10 +21,10 @@ class StagedRows {
   DEVICE StagedRows(u32 base, int first_query) : base_(base), first_query_(first_query) {}
 
   // The warp must be done with the rows that were there.
-  DEVICE void load(const void* data, const ScoreStrides& strides, const Problem& s, const Item& item) {
+  DEVICE void load(const void* data, const ScoreStrides& strides, const Problem& s, const BatchHead& work) {
     if constexpr (kStaged) {
       const T* plane =
-          static_cast<const T*>(data) + item.sequence.batch * strides.batch + item.head * strides.head;
+          static_cast<const T*>(data) + work.sequence.batch * strides.batch + work.head * strides.head;
       if (plane == plane_) return;
       plane_ = plane;
       const u8* end =
@@ -33,12 +33,12 @@ class StagedRows {
 #pragma unroll
       for (int r = 0; r < Scores::kLaneRows; ++r) {
         const int query = first_query_ + lane_row(r);
-        const bool exists = query < item.sequence.q_len;
-        // A row that all queries share comes once for each warp. More reads would queue in the L2 cache.
+        const bool exists = query < work.sequence.q_len;
+        // A broadcast row is copied once for each warp. More reads of it would queue in the L2 cache.
         const int place = exists && strides.query == 0 ? first_query_ : query;
         const T* row = plane + query * strides.query;
         const u32 destination = base_ + place * kPitch;
-        if (place == query) copy_row(destination, row, exists ? item.sequence.k_len * sizeof(T) : 0, end);
+        if (place == query) copy_row(destination, row, exists ? work.sequence.k_len * sizeof(T) : 0, end);
         lane_start_[r] = destination + lead_of(row) + lane_column() * sizeof(T);
       }
     }
@@ -59,7 +59,7 @@ class StagedRows {
     constexpr int kQuadBytes = 4 * kChunkBytes;
     const u8* source = reinterpret_cast<const u8*>(row) - lead_of(row);
     const int size = bytes ? lead_of(row) + bytes : 0, own = lane_index() % 4 * kChunkBytes;
-    // memcheck counts a partial copy as a whole chunk, so the one in which the tensor ends comes by bytes.
+    // memcheck counts a partial cp.async as a whole chunk, so the tensor's last chunk is copied by bytes.
     const bool overhangs = bytes && source + size > end;
     const int by_bytes = overhangs ? size - size % kChunkBytes : -1;
 #pragma unroll
@@ -98,17 +98,17 @@ struct StagedPlanes {
   DEVICE StagedPlanes(u32 base, int first_query)
       : bias(base, first_query), mask(base + Bias::kBytes, first_query) {}
 
-  DEVICE void load(const Params& p, const Item& item) {
-    bias.load(p.in.bias, p.problem.bias, p.problem, item);
-    mask.load(p.in.mask, p.problem.mask, p.problem, item);
+  DEVICE void load(const Params& p, const BatchHead& work) {
+    bias.load(p.in.bias, p.problem.bias, p.problem, work);
+    mask.load(p.in.mask, p.problem.mask, p.problem, work);
   }
 };
 
 // Where keys are not adjacent in memory, it reads them as any ScoreMod does.
 class StagedMod : public ScoreMod<> {
  public:
-  DEVICE StagedMod(const Params& p, const Item& item, const StagedPlanes& planes)
-      : ScoreMod(p, item.sequence, item.head), planes_(planes) {}
+  DEVICE StagedMod(const Params& p, const BatchHead& work, const StagedPlanes& planes)
+      : ScoreMod(p, work.sequence, work.head), planes_(planes) {}
 
   template <int kCount = 1>
   DEVICE u32 load_bias(ScoreIndex at) const {

@@ -1,8 +1,9 @@
-// FlashAttention-2's backward pass: P anew, dV += P^T dO, dS = P (dO V^T - delta), dK += dS^T Q, dQ += dS K.
+// FlashAttention-2's backward pass: recompute P, dV += P^T dO, dS = P (dO V^T - delta), dK += dS^T Q, dQ +=
+// dS K.
 //
 // Tiling: a block owns kBlockKeys keys, keeps their dK and dV in registers, and walks over the queries of
-// their GQA group. Scores are transposed, keys by queries, so a warp holds P and dS just as dV and dK want
-// them. dQ goes out through atomic adds, at which the blocks of a deterministic pass take turns.
+// their GQA group. Scores are transposed, keys by queries, so P and dS are already the left operands of dV
+// and dK. dQ is summed by atomic adds, which a deterministic pass orders as turns.cuh describes.
 // Waits: the block syncs when a step's Q and dO have landed, and again before it reads other warps' dS. With
 // two stages the next ones load during the whole step, and with one, during the product for dQ.
 #include "attention/turns.cuh"
@@ -12,18 +13,17 @@ namespace ad {
 
 constexpr int kStages = STAGES;
 constexpr bool kOrderedDq = ORDERED_DQ;
-// Wide heads don't fit one warp's registers. Then kSharers warps share their keys: they split the queries for
-// the scores, swap those through shared memory, and split the head dim for dK and dV.
-constexpr int kSharers = HEAD_DIM_SPLITS;
-constexpr int kWarpKeys = kBlockKeys * kSharers / kWarps;
-// The widest heads leave room for so few scores that each warp takes a single block of them, or none.
-constexpr int kScoreKeys = kSharers > 2 ? Mma::kRows : kWarpKeys;
-constexpr int kQueryParts = lesser(kSharers, kBlockQueries / Mma::kRows);
-constexpr int kWarpQueries = kBlockQueries / kQueryParts, kScorers = kBlockKeys / kScoreKeys * kQueryParts;
+// A wide head's dK and dV don't fit one warp's registers. Then kHeadDimSplits warps have the same keys. They
+// split the queries for P and dS, exchange those through shared memory, and split the head dim for dK and dV.
+constexpr int kHeadDimSplits = HEAD_DIM_SPLITS;
+constexpr int kWarpKeys = kBlockKeys * kHeadDimSplits / kWarps;
+// With the widest heads, tiles are so small that a warp computes one 16 x 16 block of scores, or none.
+constexpr int kScoreKeys = kHeadDimSplits > 2 ? Mma::kRows : kWarpKeys;
+constexpr int kQuerySplits = lesser(kHeadDimSplits, kBlockQueries / Mma::kRows);
+constexpr int kWarpQueries = kBlockQueries / kQuerySplits, kScorers = kBlockKeys / kScoreKeys * kQuerySplits;
 static_assert(kScorers <= kWarps);
 
-// How warps lie on a tile of dQ. As many as can take part, and then the squarest split, which reads the least
-// shared memory.
+// The warp layout for dQ. It uses the most warps, and then the squarest shape, which reads the least.
 struct WarpGrid {
   int down, across;
 
@@ -55,10 +55,10 @@ struct Shared {
   OutputTile d_out{q[kStages].base};
   u32 terms = d_out[kStages].base;
   WeightTile d_scores{terms + kStages * u32(sizeof(RowTerms))};
-  WeightTile weights{d_scores.end()};  // Only with sharers.
+  WeightTile weights{d_scores.end()};  // Only if the head dim is split.
 };
 static_assert(SHARED_BYTES >= KeyTile::kBytes + ValueTile::kBytes +
-                                  (kSharers > 1 ? 2 : 1) * WeightTile::kBytes +
+                                  (kHeadDimSplits > 1 ? 2 : 1) * WeightTile::kBytes +
                                   kStages * (QueryTile::kBytes + OutputTile::kBytes + sizeof(RowTerms)));
 
 DEVICE void load_step(const BackwardArguments& args, const Sequence& sequence, Walk::Step step,
@@ -73,27 +73,23 @@ DEVICE Scores dot_products(bool is_scorer, const Left& a, const Right& b) {
   return is_scorer ? multiply<kScoreKeys, kWarpQueries, kSummed>(a, b) : Scores{};
 }
 
-template <int kRows, int kColumns>
-DEVICE Accumulator<kRows, kColumns> query_gradient(const Shared& shared, int row, int column) {
-  return multiply<kRows, kColumns, kBlockKeys>(left_transposed(shared.d_scores, row),
-                                               right(shared.k, column));
-}
-
 DEVICE void add_to_query_sums(const QuerySums& sums, const Shared& shared, int warp) {
   constexpr WarpGrid kGrid = query_sum_grid();
   constexpr int kRows = kBlockQueries / kGrid.down, kColumns = kDepth / kGrid.across;
   if (kGrid.warps() < kWarps && warp >= kGrid.warps()) return;
   const int row = warp / kGrid.across * kRows, column = warp % kGrid.across * kColumns;
-  // Beside dK and dV, a lane has registers for so many sums at a time.
+  // Beside dK and dV, a lane has registers for only kMostSums elements of dQ at a time.
   constexpr int kMostSums = 64, kRowsAtOnce = kRows / ceil_div(kRows * kColumns, kMostSums * kWarpSize);
-  static_assert(kRowsAtOnce % Mma::kRows == 0 && kRows <= 2 * kRowsAtOnce);
-  sums.add(query_gradient<kRowsAtOnce, kColumns>(shared, row, column), row, column);
-  if constexpr (kRowsAtOnce < kRows)
-    sums.add(query_gradient<kRowsAtOnce, kColumns>(shared, row + kRowsAtOnce, column), row + kRowsAtOnce,
+  static_assert(kRowsAtOnce % Mma::kRows == 0 && kRows % kRowsAtOnce == 0);
+#pragma unroll
+  for (int step = 0; step < kRows; step += kRowsAtOnce) {
+    const auto d_scores = left_transposed(shared.d_scores, row + step);
+    sums.add(multiply<kRowsAtOnce, kColumns, kBlockKeys>(d_scores, right(shared.k, column)), row + step,
              column);
+  }
 }
 
-// Blocks need not start in the order of their numbers.
+// Blocks need not start in the order of blockIdx, so a deterministic pass numbers them as they start.
 DEVICE u32 draw_ticket(const Gradients& g) {
   u32& ticket = shared_at<u32>(Shared().d_scores.base);
   if (threadIdx.x == 0) ticket = atomicAdd(ticket_counter(g), 1u);
@@ -110,13 +106,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   const Sequence& sequence = work.sequence;
   const Walk walk(args, work);
   const Shared shared;
-  const int warp = warp_index(), warp_key = warp / kSharers * kWarpKeys, part = warp % kSharers;
+  const int warp = warp_index(), warp_key = warp / kHeadDimSplits * kWarpKeys,
+            dim_split = warp % kHeadDimSplits;
   const bool is_scorer = kScorers == kWarps || warp < kScorers;
-  const int score_key = (is_scorer ? warp / kQueryParts : 0) * kScoreKeys,
-            warp_query = warp % kQueryParts * kWarpQueries;
+  const int score_key = (is_scorer ? warp / kQuerySplits : 0) * kScoreKeys,
+            warp_query = warp % kQuerySplits * kWarpQueries;
 
-  Accumulator<kWarpKeys, kDepth / kSharers> d_k;
-  Accumulator<kWarpKeys, kValueDepth / kSharers> d_v;
+  Accumulator<kWarpKeys, kDepth / kHeadDimSplits> d_k;
+  Accumulator<kWarpKeys, kValueDepth / kHeadDimSplits> d_v;
   d_k.clear();
   d_v.clear();
 
@@ -126,16 +123,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     load_step(args, sequence, step, shared, 0);
   }
 
-  // One warp passes the last step's turn on while another waits for this one's, so the block stalls once.
+  // One warp releases the last step's semaphore while another waits for this step's, so the block stalls
+  // once.
   i64 held = -1;
   const auto pass_held_turn = [&] {
-    if (kOrderedDq && threadIdx.x == 0 && held >= 0) pass_turn(g, held);
+    if (kOrderedDq && threadIdx.x == 0 && held >= 0) pass_dq_turn(g, held);
   };
   const auto change_turns = [&] {
     if constexpr (kOrderedDq) {
       pass_held_turn();
       held = first_query_tile(g, p, sequence, step.head) + step.tile;
-      if (warp == 1) await_turn(g, held, walk.turn(step));
+      if (warp == 1) wait_for_dq_turn(g, held, walk.turn(step));
     }
   };
 
@@ -162,7 +160,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
 
     const Fragments weights(scores), d_weights(d_scores);
     if (is_scorer) store_fragments(shared.d_scores, d_weights, score_key, warp_query);
-    if constexpr (kSharers == 1) {
+    if constexpr (kHeadDimSplits == 1) {
       multiply_add<kBlockQueries>(d_v, weights, right(d_out));
       multiply_add<kBlockQueries>(d_k, d_weights, right(q));
       change_turns();
@@ -170,11 +168,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
       if (is_scorer) store_fragments(shared.weights, weights, score_key, warp_query);
       change_turns();
       __syncthreads();
-      multiply_add<kBlockQueries>(d_v, left(shared.weights, warp_key), right(d_out, part * d_v.kColumns));
-      multiply_add<kBlockQueries>(d_k, left(shared.d_scores, warp_key), right(q, part * d_k.kColumns));
+      multiply_add<kBlockQueries>(d_v, left(shared.weights, warp_key),
+                                  right(d_out, dim_split * d_v.kColumns));
+      multiply_add<kBlockQueries>(d_k, left(shared.d_scores, warp_key), right(q, dim_split * d_k.kColumns));
     }
 
-    if constexpr (kStages == 1 || kSharers == 1) __syncthreads();
+    if constexpr (kStages == 1 || kHeadDimSplits == 1) __syncthreads();
     if (kStages == 1 && walk.has(next)) load_step(args, sequence, next, shared, 0);
     add_to_query_sums({args, sequence, step.head, step.tile * kBlockQueries}, shared, warp);
     step = next;
@@ -184,9 +183,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   pass_held_turn();
   const auto store = [&](const auto& sum, u32 tile, void* data, const Strides& strides, int width) {
     auto rows = sequence.k_rows<Element>(data, strides, work.head, work.first + warp_key);
-    rows.first += part * sum.kColumns;
+    rows.first += dim_split * sum.kColumns;
     const u32 staging = tile + warp * sum.kRows * sum.kColumns * sizeof(Element);
-    store_rows(sum, staging, rows, work.rows() - warp_key, width - part * sum.kColumns);
+    store_rows(sum, staging, rows, work.rows() - warp_key, width - dim_split * sum.kColumns);
   };
   d_k.scale(p.problem.scale);
   if constexpr (kHasDropout) d_v.scale(p.problem.dropout_scale);

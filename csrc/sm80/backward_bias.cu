@@ -91,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   const BiasTile<kBlockKeys> own(args);
   BiasSum total(args.backward, own.first_source());
   Step waiting;
-  int stage = -1;  // That `waiting` is loading into.
+  int stage = -1;  // The stage that `waiting` is loading into.
   const auto land = [] {
     Copy::wait();
     __syncthreads();

@@ -1,5 +1,5 @@
-// The epilogue of both tensor-core backward passes: scales the float32 sums of dQ, and writes them in q's
-// dtype and layout. A block takes a tile of queries, 16 to a warp. It waits only for the kernel before it.
+// The postprocessing of the half-precision backward passes: scales dQ's float32 accumulator, and writes it in
+// q's dtype and layout. A block takes a tile of queries, 16 to a warp.
 #include "attention/mma_backward.cuh"
 
 namespace ad {
@@ -7,23 +7,7 @@ namespace ad {
 // A warp's registers hold this many columns at a time.
 constexpr int kMostColumns = 256, kColumns = lesser(round_up(kHeadDim, 16), kMostColumns);
 using Staging = SharedTile<16, kColumns>;
-static_assert(kHeadDim <= 2 * kColumns);
 static_assert(kWarps * 16 == kBlockQueries && SHARED_BYTES >= kWarps * Staging::kBytes);
-
-template <int kFirst>
-DEVICE void write_columns(const BackwardArguments& args, const Work<Along::kQueries, kBlockQueries>& work,
-                          const QuerySums& sums, int warp_first) {
-  const Gradients& g = args.gradients;
-  constexpr int kWidth = lesser(kHeadDim - kFirst, kColumns);
-  Accumulator<16, kColumns> d_q;
-  d_q.clear();
-  sums.load(d_q, warp_first, kFirst);
-  d_q.scale(args.params.problem.scale);
-  store_rows(d_q, Staging{shared_base()}[warp_index()].base,
-             work.sequence.q_rows<Element>(static_cast<Element*>(g.d_q) + kFirst, g.d_q_strides, work.head,
-                                           work.first + warp_first),
-             work.rows() - warp_first, kWidth);
-}
 
 extern "C" __global__ void __launch_bounds__(kThreads) sm80_backward_finish(const BackwardArguments args) {
   const Params& p = args.params;
@@ -33,8 +17,17 @@ extern "C" __global__ void __launch_bounds__(kThreads) sm80_backward_finish(cons
   if (warp_first >= work.rows()) return;
 
   const QuerySums sums(args, work.sequence, work.head, work.first);
-  write_columns<0>(args, work, sums, warp_first);
-  if constexpr (kHeadDim > kColumns) write_columns<kColumns>(args, work, sums, warp_first);
+  const Gradients& g = args.gradients;
+#pragma unroll
+  for (int column = 0; column < kHeadDim; column += kColumns) {
+    Accumulator<16, kColumns> d_q;
+    d_q.clear();
+    sums.load(d_q, warp_first, column);
+    d_q.scale(p.problem.scale);
+    const auto rows = work.sequence.q_rows<Element>(g.d_q, g.d_q_strides, work.head, work.first + warp_first);
+    store_rows(d_q, Staging{shared_base()}[warp_index()].base, rows.from_column(column),
+               work.rows() - warp_first, lesser(kHeadDim - column, kColumns));
+  }
 }
 
 }  // namespace ad

@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     const auto rescale = [&](const auto& factor) { output.scale_rows(factor); };
     Values::Weights weights;
     if (kWeighsRoughly && !mixed && !score_tile.is_at_edge()) {
-      weigh_roughly(dots, softmax, weights, rescale, [] {});
+      weigh_roughly(dots, softmax, weights, rescale);
     } else {
       if constexpr (kWeighsRoughly) take_scores();
       softmax.update(scores, rescale);

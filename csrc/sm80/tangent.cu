@@ -1,4 +1,4 @@
-// The forward-mode derivative (JVP). With P = exp(S - LSE) anew and dS = dQ K^T + Q dK^T, it gives
+// The forward-mode derivative (JVP). With P = exp(S - LSE) recomputed, and dS = dQ K^T + Q dK^T, it gives
 // dLSE = rowsum(P dS) and dO = P dV + (P dS) V - dLSE O.
 //
 // Tiling: as in forward.cu, with a buffer for each tangent beside its tensor's. The LSE is known, so nothing
@@ -38,7 +38,7 @@ using Values = DualTile<kBlockKeys, kValueDim>;
 static_assert(SHARED_BYTES >= Queries::kBytes + Keys::kBytes + Values::kBytes);
 static_assert(SHARED_BYTES >= kWarps * Staging::kBytes);
 
-// The softmax's denominator moves too, which takes dLSE O from each row.
+// The derivative of the softmax's denominator subtracts dLSE O from each row.
 DEVICE void subtract_output(Output& d_out, const float (&d_lse)[Output::kLaneRows],
                             const Rows<const Element>& out, int rows) {
   Output::each([&](int r, int c) {

@@ -1,22 +1,22 @@
 // FlashAttention-3's backward pass, persistent and warp-specialised, with the maths of sm80/backward.cu.
 //
-// Tiling: an item is kBlockKeys keys, whose dK and dV stay in the registers of two consumer warpgroups. They
-// walk over the queries of the GQA group with transposed scores, and share dS through shared memory for dQ.
+// Tiling: a work tile is kBlockKeys keys, whose dK and dV stay in the registers of two consumer warpgroups.
+// They walk over the queries of the GQA group with transposed scores, and share dS through shared memory for
+// dQ.
 // Waits: the producer fills one ring with K and V, and one with Q, dO, the row terms and any staged bias. dQ
-// needs both consumers' dS. Were it taken in the same step, they would wait for each other, and then leave
+// needs both consumers' dS. Computed in the same step, it would make them wait for each other, and then leave
 // the tensor cores idle at the same moments. So where shared memory allows, it is deferred by one step. In a
-// deterministic pass, the consumers add to dQ only once an usher has seen that it is the block's turn
-// (attention/turns.cuh).
+// deterministic pass, the consumers add to dQ only once a SemaphoreWarp has seen that it is the block's turn.
 #include "arch/mma.cuh"
-#include "sm90/backward_usher.cuh"
+#include "sm90/backward_producer.cuh"
 
 namespace ad {
 
-constexpr int kGroupQueries = kBlockQueries / kSharers;
+constexpr int kGroupQueries = kBlockQueries / kHeadDimSplits;
 // The consumers split a tile of dQ by rows if it has enough, and otherwise by columns.
 constexpr bool kSplitsSumRows = kBlockQueries == kConsumers * kWarpgroupRows;
 constexpr int kSumColumns = kSplitsSumRows ? kDepth : kDepth / kConsumers;
-// Where options don't need the registers.
+// Row terms are prefetched only where no option needs the registers.
 constexpr bool kReadsTermsAhead = !kHasScoreMod && !kHasSoftcap && (!kHasMask || kMaskLayout == kCommonKeys);
 
 class Consumer {
@@ -25,20 +25,20 @@ class Consumer {
       : p_(args.backward.params), g_(args.backward.gradients), shared_(shared), group_(group) {}
 
   DEVICE void run() {
-    for (int slot = 0;; slot = (slot + 1) % Item::kSlots) {
+    for (int slot = 0;; slot = (slot + 1) % WorkTile::kSlots) {
       shared_.key_ring.wait_full();
-      const Item& item = shared_.item(slot);
-      const int state = __shfl_sync(kAllLanes, int(item.state), 0);
-      if (state == Item::kEnd) break;
+      const WorkTile& work = shared_.work_tile(slot);
+      const int state = __shfl_sync(kAllLanes, int(work.state), 0);
+      if (state == WorkTile::kEnd) break;
       d_k_.clear();
       d_v_.clear();
-      if (state == Item::kBusy) {
-        zero_padding(item);
-        walk_queries(item);
+      if (state == WorkTile::kBusy) {
+        zero_padding(work);
+        walk_queries(work);
       }
       shared_.key_ring.release();
-      store(d_k_, p_.problem.scale, item, g_.d_k, g_.d_k_strides, kHeadDim);
-      store(d_v_, p_.problem.dropout_scale, item, g_.d_v, g_.d_v_strides, kValueDim);
+      store(d_k_, p_.problem.scale, work, g_.d_k, g_.d_k_strides, kHeadDim);
+      store(d_v_, p_.problem.dropout_scale, work, g_.d_v, g_.d_v_strides, kValueDim);
     }
   }
 
@@ -47,15 +47,15 @@ class Consumer {
   using QueryGradient = GroupAccumulator<kSumColumns>;
 
   // Where this consumer's work lies within the block's tiles.
-  DEVICE int group_key() const { return kSharers == 1 ? group_ * kWarpgroupRows : 0; }
+  DEVICE int group_key() const { return kHeadDimSplits == 1 ? group_ * kWarpgroupRows : 0; }
   DEVICE int warp_key() const { return group_key() + warp_in_group() * 16; }
-  DEVICE int share() const { return kSharers == 1 ? 0 : group_; }
+  DEVICE int dim_split() const { return kHeadDimSplits == 1 ? 0 : group_; }
   DEVICE int sum_row() const { return kSplitsSumRows ? group_ * kWarpgroupRows : 0; }
   DEVICE int sum_column() const { return kSplitsSumRows ? 0 : group_ * kSumColumns; }
 
-  DEVICE void zero_padding(const Item& item) const {
-    const Sequence& sequence = item.sequence;
-    const Span valid = {sequence.keys.begin - item.first_key, sequence.keys.end - item.first_key};
+  DEVICE void zero_padding(const WorkTile& work) const {
+    const Sequence& sequence = work.sequence;
+    const Span valid = {sequence.keys.begin - work.first_key, sequence.keys.end - work.first_key};
     if (valid.begin <= 0 &&
         (valid.end >= kBlockKeys || sequence.k_first + sequence.keys.end == p_.problem.k_rows))
       return;
@@ -64,25 +64,25 @@ class Consumer {
     sync_named(kAllConsumers, kConsumerThreads);
   }
 
-  DEVICE StepNote await_queries() const {
+  DEVICE StepInfo wait_for_queries() const {
     shared_.query_ring.wait_full();
-    const StepNote note = shared_.note();
-    if (note.tile.is(TileNote::kPadded)) {
-      const Span valid = {0, note.rows};
+    const StepInfo info = shared_.info();
+    if (info.tile.is(TileInfo::kPadded)) {
+      const Span valid = {0, info.rows};
       shared_.q[shared_.query_ring.stage()].zero_rows_outside<kConsumerThreads>(valid);
       shared_.d_out[shared_.query_ring.stage()].zero_rows_outside<kConsumerThreads>(valid);
       sync_named(kAllConsumers, kConsumerThreads);
     }
-    return note;
+    return info;
   }
 
-  DEVICE void walk_queries(const Item& item) {
-    const int first_key = item.first_key + warp_key();
-    StepNote previous = {};
+  DEVICE void walk_queries(const WorkTile& work) {
+    const int first_key = work.first_key + warp_key();
+    StepInfo previous = {};
     do {
-      const StepNote note = await_queries();
+      const StepInfo info = wait_for_queries();
       Fragments<16, kGroupQueries> weights, d_weights;
-      differentiate(weights, d_weights, item.sequence, first_key, note.tile);
+      differentiate(weights, d_weights, work.sequence, first_key, info.tile);
       const int old_buffer = buffer_;
       share_weights(weights, d_weights);
 
@@ -90,31 +90,31 @@ class Consumer {
       start_query_gradient(d_q, kDefersDq ? old_buffer : buffer_);
       start_key_gradients(weights, d_weights);
       finish_products<2>(d_q);
-      send_query_gradient(d_q, kDefersDq ? previous : note);
+      add_query_gradient(d_q, kDefersDq ? previous : info);
       finish_products<0>(d_k_, d_v_);
       shared_.query_ring.release();
-      previous = note;
-    } while (!previous.tile.is(TileNote::kLast));
+      previous = info;
+    } while (!previous.tile.is(TileInfo::kLast));
 
     if constexpr (kDefersDq) {
       QueryGradient d_q;
-      await_weights();
+      wait_for_weights();
       start_query_gradient(d_q, buffer_);
       finish_products<0>(d_q);
-      send_query_gradient(d_q, previous);
+      add_query_gradient(d_q, previous);
     }
   }
 
   DEVICE void differentiate(Fragments<16, kGroupQueries>& weights, Fragments<16, kGroupQueries>& d_weights,
-                            const Sequence& sequence, int first_key, TileNote note) const {
+                            const Sequence& sequence, int first_key, TileInfo info) const {
     const int keys = shared_.key_ring.stage(), queries = shared_.query_ring.stage(),
-              first = share() * kGroupQueries;
-    const ScoreMod<> mod(p_, sequence, note.number());
+              first = dim_split() * kGroupQueries;
+    const ScoreMod<> mod(p_, sequence, info.number());
     const RowTerms& terms = shared_at<RowTerms>(shared_.row_terms());
-    ScoreGradient<Scores, true> gradient{{mod, note.first + first, first_key}, terms, first};
+    ScoreGradient<Scores, true> gradient{{mod, info.first + first, first_key}, terms, first};
     gradient.tile.hoist_loads();
-    gradient.tile.prefetch_mask(note.is(TileNote::kMixed));
-    // Reads of shared memory would queue behind the products.
+    gradient.tile.prefetch_mask(info.is(TileInfo::kMixed));
+    // Read later, these would queue behind the products' reads of shared memory.
     const TermsAhead<Scores, kGroupQueries <= kWarpgroupRows> ahead(terms, first);
 
     Scores scores, d_scores;
@@ -123,36 +123,36 @@ class Consumer {
     start_product<round_up(kValueDim, 16)>(d_scores, by_outer(shared_.v[keys], group_key()),
                                            by_outer(shared_.d_out[queries], first));
     if constexpr (kStagesBias) {
-      static_assert(!kStagesBias || kSharers == 1);
+      static_assert(!kStagesBias || kHeadDimSplits == 1);
       gradient.tile.take_bias(left_transposed(shared_.bias[queries], warp_key()));
     }
     finish_products<1>(scores);
     if constexpr (kReadsTermsAhead) {
-      gradient.recompute(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge), ahead);
+      gradient.recompute(scores, info.is(TileInfo::kMixed), info.is(TileInfo::kAtEdge), ahead);
     } else {
-      gradient.recompute(scores, note.is(TileNote::kMixed), note.is(TileNote::kAtEdge));
+      gradient.recompute(scores, info.is(TileInfo::kMixed), info.is(TileInfo::kAtEdge));
     }
     // These two keep the compiler and the assembler from hoisting the wait for dP over the exponentials.
-    pin(scores);
+    fence_operand(scores);
     shared_.query_ring.wait_full();
     finish_products<0>(d_scores);
-    gradient.differentiate(scores, d_scores, Dropout(p_, sequence, note.number()), g_.d_captured);
+    gradient.differentiate(scores, d_scores, Dropout(p_, sequence, info.number()), g_.d_captured);
     weights.assign(scores);
     d_weights.assign(d_scores);
   }
 
-  // Waits until every warp has shared what this one shared last.
-  DEVICE void await_weights() const { wait_phase(shared_.weights_ready(), parity_); }
+  // Waits until every warp has stored its dS of the step for which this warp last stored its own.
+  DEVICE void wait_for_weights() const { wait_phase(shared_.weights_ready(), parity_); }
 
   DEVICE void share_weights(const Fragments<16, kGroupQueries>& weights,
                             const Fragments<16, kGroupQueries>& d_weights) {
-    // A warp that has shared step n is done with step n - 1, and so with the buffer that is next.
-    if constexpr (kDefersDq) await_weights();
+    // A warp that has stored step n's dS is done with step n - 1, and so with the next buffer.
+    if constexpr (kDefersDq) wait_for_weights();
     buffer_ = buffer_ + 1 == kWeightBuffers ? 0 : buffer_ + 1;
-    store_fragments(shared_.d_scores[buffer_], d_weights, warp_key(), share() * kGroupQueries);
-    if constexpr (kSharers > 1)
-      store_fragments(shared_.weights[buffer_], weights, warp_key(), share() * kGroupQueries);
-    publish_shared();
+    store_fragments(shared_.d_scores[buffer_], d_weights, warp_key(), dim_split() * kGroupQueries);
+    if constexpr (kHeadDimSplits > 1)
+      store_fragments(shared_.weights[buffer_], weights, warp_key(), dim_split() * kGroupQueries);
+    fence_proxy_async();
     if constexpr (kDefersDq) {
       arrive(shared_.weights_ready());
       parity_ ^= 1;
@@ -163,9 +163,9 @@ class Consumer {
 
   DEVICE void start_key_gradients(Fragments<16, kGroupQueries>& weights,
                                   Fragments<16, kGroupQueries>& d_weights) {
-    const auto q = by_depth(shared_.q[shared_.query_ring.stage()], share() * d_k_.kColumns);
-    const auto d_out = by_depth(shared_.d_out[shared_.query_ring.stage()], share() * d_v_.kColumns);
-    if constexpr (kSharers == 1) {
+    const auto q = by_depth(shared_.q[shared_.query_ring.stage()], dim_split() * d_k_.kColumns);
+    const auto d_out = by_depth(shared_.d_out[shared_.query_ring.stage()], dim_split() * d_v_.kColumns);
+    if constexpr (kHeadDimSplits == 1) {
       start_product<kGroupQueries>(d_v_, weights, d_out, true);
       start_product<kGroupQueries>(d_k_, d_weights, q, true);
     } else {
@@ -181,21 +181,20 @@ class Consumer {
 
   // The atomic adds return nothing, so they drain while the next products run. Staging them for the TMA is
   // slower: shared memory's bandwidth is this kernel's scarcest resource.
-  DEVICE void send_query_gradient(const QueryGradient& d_q, const StepNote& note) {
+  DEVICE void add_query_gradient(const QueryGradient& d_q, const StepInfo& info) {
     const int row = sum_row() + warp_in_group() * 16;
-    const bool takes_turn = kOrderedDq && (!kDefersDq || __any_sync(kAllLanes, note.rows > 0));
+    const bool takes_turn = kOrderedDq && (!kDefersDq || __any_sync(kAllLanes, info.rows > 0));
     if (takes_turn) shared_.turn_ring.wait_full();
-    QuerySums(g_, note.sums, note.rows).add(d_q, row, sum_column());
+    QuerySums(g_, info.sums, info.rows).add(d_q, row, sum_column());
     if (takes_turn) shared_.turn_ring.release();
   }
 
   template <class Sum>
-  DEVICE void store(const Sum& sum, float factor, const Item& item, void* data, const Strides& strides,
+  DEVICE void store(const Sum& sum, float factor, const WorkTile& work, void* data, const Strides& strides,
                     int width) const {
-    const Sequence& sequence = item.sequence;
-    const int first = item.first_key + warp_key(), column = share() * Sum::kColumns;
-    auto rows = sequence.k_rows<Element>(data, strides, item.head, first);
-    rows.first += column;
+    const Sequence& sequence = work.sequence;
+    const int first = work.first_key + warp_key(), column = dim_split() * Sum::kColumns;
+    const auto rows = sequence.k_rows<Element>(data, strides, work.head, first).from_column(column);
     store_scaled_rows(sum, {factor, factor}, rows, sequence.k_len - first, width - column);
   }
 
@@ -203,23 +202,23 @@ class Consumer {
   const Gradients& g_;
   Shared shared_;
   const int group_;
-  int buffer_ = 0;  // That the latest weights went to.
+  int buffer_ = 0;  // The buffer that holds the latest P and dS.
   u32 parity_ = 1;
-  GroupAccumulator<kSharers == 1 ? round_up(kHeadDim, 16) : kDepth / kSharers> d_k_;
-  GroupAccumulator<kSharers == 1 ? round_up(kValueDim, 16) : kValueDepth / kSharers> d_v_;
+  GroupAccumulator<kHeadDimSplits == 1 ? round_up(kHeadDim, 16) : kDepth / kHeadDimSplits> d_k_;
+  GroupAccumulator<kHeadDimSplits == 1 ? round_up(kValueDim, 16) : kValueDepth / kHeadDimSplits> d_v_;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     sm90_backward(const __grid_constant__ Sm90BackwardArguments args) {
   const Shared shared;
   const auto produce = [&] {
-    if (kUshers == 0 || warp_index() == 0) {
+    if (kSemaphoreWarps == 0 || warp_index() == 0) {
       Producer(args, shared).run();
     } else if (lane_index() == 0) {
-      Usher(args.backward.gradients, shared, threadIdx.x / kWarpSize - 1).run();
+      SemaphoreWarp(args.backward.gradients, shared, threadIdx.x / kWarpSize - 1).run();
     }
   };
-  run_roles<1 + kUshers>(shared, produce, [&](int group) { Consumer(args, shared, group).run(); });
+  run_roles<1 + kSemaphoreWarps>(shared, produce, [&](int group) { Consumer(args, shared, group).run(); });
 }
 
 }  // namespace ad

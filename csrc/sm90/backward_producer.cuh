@@ -1,4 +1,4 @@
-// The Hopper backward pass: its shared memory, and the producer that fills it.
+// The Hopper backward pass's shared memory, and the warps of its producer warpgroup.
 #pragma once
 
 #include "attention/mma_backward.cuh"
@@ -7,23 +7,22 @@
 
 namespace ad {
 
-// With wide heads, dK and dV of 64 keys fill the registers of both consumers, which then share those keys.
-constexpr int kSharers = HEAD_DIM_SPLITS;
-constexpr int kBlockKeys = kConsumers * kWarpgroupRows / kSharers;
+// With wide heads, dK and dV of 64 keys fill both consumers' registers, so they split the head dim.
+constexpr int kHeadDimSplits = HEAD_DIM_SPLITS;
+constexpr int kBlockKeys = kConsumers * kWarpgroupRows / kHeadDimSplits;
 constexpr int kStages = STAGES, kKeyStages = KEY_STAGES;
 constexpr bool kOrderedDq = ORDERED_DQ;
-constexpr int kUshers = kOrderedDq ? kStages : 0;
-static_assert(kUshers < kWarpgroupThreads / kWarpSize);
-// Whether each step takes dQ of the step before. An item's first step then computes one that it drops.
+constexpr int kSemaphoreWarps = kOrderedDq ? kStages : 0;
+static_assert(kSemaphoreWarps < kWarpgroupThreads / kWarpSize);
+// Whether each step computes the previous step's dQ. A work tile's first step then computes one and drops it.
 constexpr bool kDefersDq = DEFER_DQ;
 constexpr int kWeightBuffers = kDefersDq ? 3 : 2;
-static_assert(kConsumers == 2 && !(kDefersDq && kSharers > 1));
+static_assert(kConsumers == 2 && !(kDefersDq && kHeadDimSplits > 1));
 
 using Walk = Either<kOrderedDq, OrderedQueryWalk<kBlockKeys>, QueryWalk<kBlockKeys>>;
 
-// A tile of keys.
-struct Item {
-  // Consumers release an item's keys before they store its gradients, so one more may be written meanwhile.
+struct WorkTile {
+  // Consumers release K and V before they store the gradients, so the producer can be one more tile ahead.
   static constexpr int kSlots = kKeyStages + 1;
   enum State { kBusy, kUnseen, kEnd };
 
@@ -32,14 +31,14 @@ struct Item {
   State state;
 };
 
-// Reads of shared memory queue behind the atomic adds, so a step gets all that it needs in one.
-struct alignas(16) StepNote {
-  TileNote tile;  // Its number is the query head.
-  int rows;       // That lie inside the sequence.
+// Reads of shared memory queue behind the atomic adds, so a step's metadata fits in one 16-byte read.
+struct alignas(16) StepInfo {
+  TileInfo tile;  // Its number() is the query head.
+  int rows;       // The sequence's queries from this tile on.
   u32 sums;       // The query_index() of the tile's first row.
 };
 
-// In a deterministic pass, when a step may add to dQ.
+// In a deterministic pass, a step's semaphore and the count that it waits for.
 struct Turn {
   u32 query_tile, number;
 };
@@ -58,8 +57,8 @@ struct Shared {
   OutputTile d_out{q[kStages].base};
   BiasTile bias{{d_out[kStages].base}};
   WeightTile d_scores{bias[kStages].base};
-  WeightTile weights{d_scores[kWeightBuffers].base};  // Only with sharers.
-  u32 terms = weights[kSharers > 1 ? kWeightBuffers : 0].base;
+  WeightTile weights{d_scores[kWeightBuffers].base};  // Only if the head dim is split.
+  u32 terms = weights[kHeadDimSplits > 1 ? kWeightBuffers : 0].base;
   u32 barriers = terms + kStages * sizeof(RowTerms);
   Ring<kKeyStages> key_ring{barriers};
   Ring<kStages> query_ring{barriers + Ring<kKeyStages>::kBytes};
@@ -69,24 +68,27 @@ struct Shared {
   static constexpr int kStepBytes =
       QueryTile::kBytes + OutputTile::kBytes + BiasTile::kBytes + sizeof(RowTerms);
   static constexpr int kReadyAt = Ring<kKeyStages>::kBytes + Ring<kStages>::kBytes;
-  static constexpr int kNotesAt = kReadyAt + sizeof(StepNote);
-  static constexpr int kItemsAt = kNotesAt + kStages * sizeof(StepNote);
-  static constexpr int kTurnRingAt = round_up(kItemsAt + Item::kSlots * sizeof(Item), sizeof(u64));
+  static constexpr int kInfosAt = kReadyAt + sizeof(StepInfo);
+  static constexpr int kWorkTilesAt = kInfosAt + kStages * sizeof(StepInfo);
+  static constexpr int kTurnRingAt =
+      round_up(kWorkTilesAt + WorkTile::kSlots * sizeof(WorkTile), sizeof(u64));
   static constexpr int kTurnsAt = kTurnRingAt + Ring<kStages>::kBytes;
   static_assert(SHARED_BYTES >= kKeyStages * (KeyTile::kBytes + ValueTile::kBytes) + kStages * kStepBytes +
-                                    kWeightBuffers * kSharers * WeightTile::kBytes + kTurnsAt +
+                                    kWeightBuffers * kHeadDimSplits * WeightTile::kBytes + kTurnsAt +
                                     kStages * sizeof(Turn));
 
-  // A tile's note travels with its queries.
-  DEVICE StepNote& note() const {
-    return shared_at<StepNote>(barriers + kNotesAt + query_ring.stage() * sizeof(StepNote));
+  // A step's metadata is guarded by the same barrier as its queries.
+  DEVICE StepInfo& info() const {
+    return shared_at<StepInfo>(barriers + kInfosAt + query_ring.stage() * sizeof(StepInfo));
   }
   DEVICE Turn& turn() const {
     return shared_at<Turn>(barriers + kTurnsAt + query_ring.stage() * sizeof(Turn));
   }
   DEVICE u32 weights_ready() const { return barriers + kReadyAt; }
   DEVICE u32 row_terms() const { return terms + query_ring.stage() * sizeof(RowTerms); }
-  DEVICE Item& item(int slot) const { return shared_at<Item>(barriers + kItemsAt + slot * sizeof(Item)); }
+  DEVICE WorkTile& work_tile(int slot) const {
+    return shared_at<WorkTile>(barriers + kWorkTilesAt + slot * sizeof(WorkTile));
+  }
 
   DEVICE void init() const {
     key_ring.init();
@@ -107,39 +109,40 @@ class Producer {
     for (TileScheduler<kOrderedDq> scheduler(counter);
          scheduler.current() < schedule.tiles * schedule.batch_heads; scheduler.advance()) {
       const Walk::KeyWork work(p_, schedule, scheduler.current());
-      if (work.rows() > 0) send_item(work);
+      if (work.rows() > 0) load_work_tile(work);
     }
-    // No pdl_launch_dependents(): the next kernel's small blocks would crowd onto the few multiprocessors
-    // that are idle first.
+    // It does not call pdl_launch_dependents(), or the next kernel's blocks would crowd onto the first idle
+    // SMs.
     shared_.key_ring.wait_empty();
-    if (is_elected()) {
-      shared_.item(slot_).state = Item::kEnd;
+    if (elect_one()) {
+      shared_.work_tile(slot_).state = WorkTile::kEnd;
       shared_.key_ring.fill(0);
     }
-    for (int usher = 0; usher < kUshers; ++usher) dismiss_usher();
+    for (int warp = 0; warp < kSemaphoreWarps; ++warp) stop_semaphore_warp();
   }
 
  private:
-  DEVICE void dismiss_usher() {
+  DEVICE void stop_semaphore_warp() {
     shared_.query_ring.wait_empty();
-    if (is_elected()) {
-      shared_.note().tile = {0, TileNote::kEnd};
+    if (elect_one()) {
+      shared_.info().tile = {0, TileInfo::kEnd};
       shared_.query_ring.fill(0);
     }
     shared_.query_ring.advance();
   }
 
-  DEVICE void send_item(const Walk::KeyWork& work) {
+  DEVICE void load_work_tile(const Walk::KeyWork& work) {
     const Sequence& sequence = work.sequence;
     const Walk walk(args_.backward, work);
     Walk::Step step = walk.first();
     const bool seen = walk.has(step);
-    // The first queries can load while the consumers still hold the last item's keys.
-    if (seen) step = send_queries(work, walk, step);
+    // The first queries can load while the consumers still hold the last work tile's keys.
+    if (seen) step = load_queries(work, walk, step);
 
     shared_.key_ring.wait_empty();
-    if (is_elected()) {
-      shared_.item(slot_) = {sequence, work.head, work.first, seen ? Item::kBusy : Item::kUnseen};
+    if (elect_one()) {
+      shared_.work_tile(slot_) = {sequence, work.head, work.first,
+                                  seen ? WorkTile::kBusy : WorkTile::kUnseen};
       const u32 barrier =
           shared_.key_ring.fill(seen ? Shared::KeyTile::kBytes + Shared::ValueTile::kBytes : 0);
       const int stage = shared_.key_ring.stage(), row = sequence.k_first + work.first,
@@ -150,31 +153,31 @@ class Producer {
       }
     }
     shared_.key_ring.advance();
-    slot_ = (slot_ + 1) % Item::kSlots;
+    slot_ = (slot_ + 1) % WorkTile::kSlots;
 
-    while (walk.has(step)) step = send_queries(work, walk, step);
+    while (walk.has(step)) step = load_queries(work, walk, step);
   }
 
   // Returns the next step.
-  DEVICE Walk::Step send_queries(const Walk::KeyWork& work, const Walk& walk, Walk::Step step) {
+  DEVICE Walk::Step load_queries(const Walk::KeyWork& work, const Walk& walk, Walk::Step step) {
     const Sequence& sequence = work.sequence;
     const Walk::Step next = walk.after(step);
     const int first = step.tile * kBlockQueries, end = first + kBlockQueries;
     const u32 flags =
-        TileNote::when(!walk.has(next), TileNote::kLast) |
-        TileNote::when(walk.is_mixed(step), TileNote::kMixed) |
-        TileNote::when(!sequence.sees_all({first, end}, work.span()), TileNote::kAtEdge) |
-        TileNote::when(end > sequence.q_len && sequence.q_first + sequence.q_len < p_.problem.q_rows,
-                       TileNote::kPadded);
+        TileInfo::when(!walk.has(next), TileInfo::kLast) |
+        TileInfo::when(walk.is_mixed(step), TileInfo::kMixed) |
+        TileInfo::when(!sequence.sees_all({first, end}, work.span()), TileInfo::kAtEdge) |
+        TileInfo::when(end > sequence.q_len && sequence.q_first + sequence.q_len < p_.problem.q_rows,
+                       TileInfo::kPadded);
     const u32 turn = walk.turn(step);
 
     shared_.query_ring.wait_empty();
-    if (is_elected()) {
+    if (elect_one()) {
       const Gradients& g = args_.backward.gradients;
       const int stage = shared_.query_ring.stage(), row = sequence.q_first + first,
                 batch = map_batch(p_, sequence);
       const u32 sums = query_index(p_, sequence, step.head, first);
-      shared_.note() = {{first, flags | step.head << TileNote::kFlagBits}, sequence.q_len - first, sums};
+      shared_.info() = {{first, flags | step.head << TileInfo::kFlagBits}, sequence.q_len - first, sums};
       if constexpr (kOrderedDq)
         shared_.turn() = {u32(first_query_tile(g, p_, sequence, step.head) + step.tile), turn};
       const u32 barrier = shared_.query_ring.fill(Shared::kStepBytes);
@@ -182,13 +185,13 @@ class Producer {
       shared_.d_out[stage].load(&args_.d_out, row, step.head, batch, barrier);
       if constexpr (kStagesBias)
         shared_.bias[stage].load(args_.bias, p_.problem, {batch, step.head, first, work.first}, barrier);
-      send_row_terms({g, p_, sequence, step.head, first}, barrier);
+      load_terms({g, p_, sequence, step.head, first}, barrier);
     }
     shared_.query_ring.advance();
     return next;
   }
 
-  DEVICE void send_row_terms(const StoredTerms& terms, u32 barrier) const {
+  DEVICE void load_terms(const StoredTerms& terms, u32 barrier) const {
     if (terms.rows == kBlockQueries)
       return tma_load_bytes(shared_.row_terms(), terms.data, sizeof(RowTerms), barrier);
     const u32 stored = terms.rows * sizeof(float), whole = kBlockQueries * sizeof(float);
@@ -204,6 +207,40 @@ class Producer {
   const Params& p_;
   Shared shared_;
   int slot_ = 0;
+};
+
+// Waits for and releases dQ's semaphores (attention/turns.cuh) on the consumers' behalf, since each takes a
+// round trip to the L2 cache. Each stage of the query ring has one such warp, for the steps that use it.
+class SemaphoreWarp {
+ public:
+  DEVICE SemaphoreWarp(const Gradients& g, const Shared& shared, int stage) : g_(g), shared_(shared) {
+    for (int i = 0; i < stage; ++i) advance();
+  }
+
+  DEVICE void run() {
+    for (;;) {
+      shared_.query_ring.wait_full();
+      if (shared_.info().tile.is(TileInfo::kEnd)) return;
+      const Turn turn = shared_.turn();
+      shared_.query_ring.release();
+
+      wait_for_dq_turn(g_, turn.query_tile, turn.number);
+      shared_.turn_ring.fill(0);
+      shared_.turn_ring.advance();
+      for (int i = 1; i < kStages; ++i) advance();
+      shared_.turn_ring.wait_empty();
+      pass_dq_turn(g_, turn.query_tile);
+    }
+  }
+
+ private:
+  DEVICE void advance() {
+    shared_.query_ring.advance();
+    shared_.turn_ring.advance();
+  }
+
+  const Gradients& g_;
+  Shared shared_;
 };
 
 }  // namespace ad

@@ -8,7 +8,7 @@ namespace ad {
 
 constexpr bool kStagesBias = STAGE_BIAS;
 
-// Queries by keys. It takes no room in a kernel that stages no bias.
+// A tile of queries by keys. It takes no room in a kernel that stages no bias.
 template <int kQueries, int kKeys>
 struct BiasStage : PanelTile<kStagesBias ? kQueries : 0, kKeys> {
   using Tile = PanelTile<kStagesBias ? kQueries : 0, kKeys>;

@@ -14,41 +14,41 @@ DEVICE u32 first_image_of(const Sm90ForwardArguments& args, const QueryWork& wor
   return first_image<kBlockKeys>(args.eight_bit, args.params, work.sequence, kv_head);
 }
 
-// The producer has the TMA copy boxes: a whole tile, or with pages, what divides both a page and a tile. An
-// 8-bit tile is one run of bytes.
+// Loads with the TMA. A box is a whole tile or, with pages, a number of keys that divides both a page and a
+// tile. An 8-bit tile is one contiguous copy.
 class TmaLoader {
  public:
   DEVICE TmaLoader(const Sm90ForwardArguments& args, const Shared& shared) : args_(args), shared_(shared) {}
 
-  DEVICE void send(TileNote note, const QueryWork& work, int kv_head, Span seen) {
-    const Place place = place_of_tile(work.sequence, kv_head, note.first, seen);
-    post(note);
-    if constexpr (kStagesBias) send_bias({work.sequence.batch, work.head, work.queries.begin, note.first});
-    const u32 image = first_image_of(args_, work) + u32(note.first) / kBlockKeys;
+  DEVICE void load(TileInfo info, const QueryWork& work, int kv_head, Span seen) {
+    const Place place = place_of_tile(work.sequence, kv_head, info.first, seen);
+    post(info);
+    if constexpr (kStagesBias) load_bias({work.sequence.batch, work.head, work.queries.begin, info.first});
+    const u32 image = first_image_of(args_, work) + u32(info.first) / kBlockKeys;
     if constexpr (kInt8Keys) {
-      send_scales(image);
+      load_scales(image);
       fill_image(shared_.k_ring, shared_.k, args_.eight_bit.keys, image);
     } else {
       fill(shared_.k_ring, shared_.k, args_.k, place);
     }
-    send_owed_values();
-    owed_ = place;
-    if constexpr (kFloat8Values) owed_image_ = image;
+    load_pending_values();
+    pending_ = place;
+    if constexpr (kFloat8Values) pending_image_ = image;
   }
 
-  DEVICE void send_end() {
-    post({0, TileNote::kEnd});
-    if (is_elected()) {
+  DEVICE void finish() {
+    post({0, TileInfo::kEnd});
+    if (elect_one()) {
       shared_.k_ring.fill(0);
       if constexpr (kStagesBias || kInt8Keys) shared_.k_ring.fill(0);
     }
-    send_owed_values();
+    load_pending_values();
   }
 
  private:
   static constexpr int kBoxes = kBlockKeys / kBoxKeys;
 
-  // Coordinates in the maps of k and v. With pages, lane n has the page of box n.
+  // Coordinates in the tensor maps of k and v. With pages, lane n has the page of box n.
   struct Place {
     int row = -1, head, batch;
   };
@@ -60,53 +60,53 @@ class TmaLoader {
     const bool wanted = lane_index() < kBoxes && key < seen.end && key + kBoxKeys > seen.begin;
     const int page = KeySource{p, sequence, kv_head}.place(key, wanted).batch;
     // A page past the last one arrives as zeros.
-    return {first - slot_of_key(p.problem, first) * p.problem.page_size, kv_head,
+    return {first - page_index_of(p.problem, first) * p.problem.page_size, kv_head,
             wanted ? page : p.problem.pages};
   }
 
-  DEVICE void post(TileNote note) const {
+  DEVICE void post(TileInfo info) const {
     shared_.k_ring.wait_empty();
-    if (is_elected()) shared_.note() = note;
+    if (elect_one()) shared_.info() = info;
   }
 
-  DEVICE void send_bias(Axes first) const {
-    if (!is_elected()) return;
+  DEVICE void load_bias(Axes first) const {
+    if (!elect_one()) return;
     const u32 barrier = shared_.k_ring.fill(Shared::BiasTile::kBytes);
     shared_.bias[shared_.k_ring.stage()].load(args_.bias, args_.params.problem, first, barrier);
   }
 
-  DEVICE void send_scales(u32 image) const {
-    if (!is_elected()) return;
+  DEVICE void load_scales(u32 image) const {
+    if (!elect_one()) return;
     tma_load_bytes(shared_.scales(), &tile_scales(args_.eight_bit, image), sizeof(TileScales),
                    shared_.k_ring.fill(sizeof(TileScales)));
   }
 
-  DEVICE void send_owed_values() {
-    if (owed_.row < 0) return;
+  DEVICE void load_pending_values() {
+    if (pending_.row < 0) return;
     shared_.v_ring.wait_empty();
     if constexpr (kFloat8Values) {
-      fill_image(shared_.v_ring, shared_.v, args_.eight_bit.values, owed_image_);
+      fill_image(shared_.v_ring, shared_.v, args_.eight_bit.values, pending_image_);
     } else {
-      fill(shared_.v_ring, shared_.v, args_.v, owed_);
+      fill(shared_.v_ring, shared_.v, args_.v, pending_);
     }
   }
 
   template <class Tile>
   DEVICE void fill_image(Ring<kStages>& ring, const Tile& tiles, const u8* images, u32 image) const {
-    if (is_elected())
+    if (elect_one())
       tma_load_bytes(tiles[ring.stage()].base, images + u64(image) * Tile::kBytes, Tile::kBytes,
                      ring.fill(Tile::kBytes));
     ring.advance();
   }
 
-  // One lane starts all boxes, since lanes with a box each would take turns more slowly.
+  // One lane issues all boxes, which is faster than a lane for each, since the lanes would be serialised.
   template <class Tile>
   DEVICE void fill(Ring<kStages>& ring, const Tile& tiles, const TensorMap& map, Place place) const {
     int batches[kBoxes];
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box)
       batches[box] = kPaged ? __shfl_sync(kAllLanes, place.batch, box) : place.batch;
-    if (is_elected()) {
+    if (elect_one()) {
       const u32 barrier = ring.fill(Tile::kBytes);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
@@ -120,35 +120,35 @@ class TmaLoader {
 
   const Sm90ForwardArguments& args_;
   Shared shared_;
-  Place owed_;
-  u32 owed_image_;
+  Place pending_;
+  u32 pending_image_;
 };
 
-// The threads of the producer's whole warpgroup copy rows, and dequantise 8-bit values. That serves 8-bit
-// caches, and pages whose size is no multiple of 8.
+// Loads with cp.async, by the producer's whole warpgroup. It serves 8-bit caches, which it dequantises, and
+// page sizes that are no multiple of 8.
 class GatherLoader {
  public:
   DEVICE GatherLoader(const Sm90ForwardArguments& args, const Shared& shared)
       : p_(args.params), shared_(shared) {}
 
-  DEVICE void send(TileNote note, const QueryWork&, int, Span) { copy(note); }
-  DEVICE void send_end() { copy({0, TileNote::kEnd}); }
+  DEVICE void load(TileInfo info, const QueryWork&, int, Span) { copy(info); }
+  DEVICE void finish() { copy({0, TileInfo::kEnd}); }
 
  private:
-  DEVICE void copy(TileNote note) {
+  DEVICE void copy(TileInfo info) {
     shared_.k_ring.wait_empty();
-    if (threadIdx.x == 0) shared_.note() = note;
-    const bool has_keys = !note.is(TileNote::kEnd), has_values = !owed_.is(TileNote::kEnd);
+    if (threadIdx.x == 0) shared_.info() = info;
+    const bool has_keys = !info.is(TileInfo::kEnd), has_values = !pending_.is(TileInfo::kEnd);
     const auto k = shared_.k[shared_.k_ring.stage()];
     const auto v = shared_.v[shared_.v_ring.stage()];
     KvGather<Shared::KeyTile, kWarpgroupThreads> keys;
     KvGather<Shared::ValueTile, kWarpgroupThreads> values;
 
-    if (has_keys) keys.start(k, source<KeySource>(note), note.first);
+    if (has_keys) keys.start(k, source<KeySource>(info), info.first);
     Copy::commit();
     if (has_values) {
       shared_.v_ring.wait_empty();
-      values.start(v, source<ValueSource>(owed_), owed_.first);
+      values.start(v, source<ValueSource>(pending_), pending_.first);
     }
     Copy::commit();
 
@@ -160,24 +160,24 @@ class GatherLoader {
       values.finish(v);
       hand_over(shared_.v_ring);
     }
-    owed_ = note;
+    pending_ = info;
   }
 
   template <class Source>
-  DEVICE Source source(TileNote note) const {
-    const Item& item = shared_.item(note.number());
-    return {p_, item.sequence, int(u32(item.head) / p_.problem.group), item.keys};
+  DEVICE Source source(TileInfo info) const {
+    const WorkTile& work = shared_.work_tile(info.number());
+    return {p_, work.sequence, int(u32(work.head) / p_.problem.group), work.keys};
   }
 
   static DEVICE void hand_over(Ring<kStages>& ring) {
-    publish_shared();
+    fence_proxy_async();
     ring.fill(0);
     ring.advance();
   }
 
   const Params& p_;
   Shared shared_;
-  TileNote owed_ = {0, TileNote::kEnd};  // The tile whose values are still to come.
+  TileInfo pending_ = {0, TileInfo::kEnd};  // The tile whose values are still to come.
 };
 
 }  // namespace ad

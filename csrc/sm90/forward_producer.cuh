@@ -1,4 +1,4 @@
-// The producer of the Hopper forward pass: it takes items, and sends their queries and tiles of keys.
+// The producer of the Hopper forward pass: it takes work tiles, and loads their Q, K and V.
 #pragma once
 
 #include "attention/tile_walk.cuh"
@@ -10,9 +10,8 @@ using Loader = Either<kGathers, GatherLoader, TmaLoader>;
 // Warps that copy rows all take the same path, which keeps their loop in the instruction cache.
 constexpr int kProducerWarps = kGathers ? kWarpgroupThreads / kWarpSize : 1;
 
-// ALiBi's scores climb towards the latest keys, as those of most score_mods do. Taking those keys first
-// leaves the softmax's references where they are.
-constexpr bool kMayClimb = kHasAlibi || kHasScoreMod;
+// ALiBi's scores rise towards the latest keys, as most score_mods' do. Taking those first avoids rescaling.
+constexpr bool kScoresMayRise = kHasAlibi || kHasScoreMod;
 
 class Producer {
  public:
@@ -20,17 +19,17 @@ class Producer {
       : args_(args), shared_(shared), loader_(args, shared) {}
 
   DEVICE void run() {
-    u32 items = args_.schedule.tiles * args_.schedule.batch_heads * key_parts(args_);
-    if constexpr (kIsFallback) items *= any_head_needs_exact(args_.eight_bit, args_.params.problem);
-    for (TileScheduler<> scheduler(args_.counter); scheduler.current() < items; advance(scheduler)) {
+    u32 work_tiles = args_.schedule.tiles * args_.schedule.batch_heads * num_splits(args_);
+    if constexpr (kIsFallback) work_tiles *= any_head_needs_exact(args_.eight_bit, args_.params.problem);
+    for (TileScheduler<> scheduler(args_.counter); scheduler.current() < work_tiles; advance(scheduler)) {
       const QueryWork work(args_, scheduler.current());
       if constexpr (kInt8Keys || kIsFallback) {
         if (skips_head(args_.eight_bit, args_.params, work.sequence, work.head)) continue;
       }
-      if (!work.queries.empty()) send_item(work);
+      if (!work.queries.empty()) load_work_tile(work);
     }
     pdl_launch_dependents();
-    loader_.send_end();
+    loader_.finish();
   }
 
  private:
@@ -49,12 +48,12 @@ class Producer {
     }
   }
 
-  DEVICE void send_queries(const QueryWork& work, Span usable) {
+  DEVICE void load_queries(const QueryWork& work, Span usable) {
     const Sequence& sequence = work.sequence;
     shared_.q_ring.wait_empty();
-    if (is_elected()) {
-      shared_.item(slot_) = {sequence, work.head, work.queries.begin, usable, work.heads, work.part};
-      if (kHasMask && usable.empty()) shared_.item(slot_).sequence.keys = usable;
+    if (elect_one()) {
+      shared_.work_tile(slot_) = {sequence, work.head, work.queries.begin, usable, work.heads, work.split};
+      if (kHasMask && usable.empty()) shared_.work_tile(slot_).sequence.keys = usable;
       const u32 barrier = shared_.q_ring.fill(Shared::QueryTile::kBytes);
       for (int n = 0; n < 1 << head_shift(args_); ++n) {
         const Shared::QueryTile rows{shared_.q[shared_.q_ring.stage()].address(n * head_rows(args_), 0)};
@@ -65,36 +64,37 @@ class Producer {
     shared_.q_ring.advance();
   }
 
-  DEVICE void send_item(const QueryWork& work) {
+  DEVICE void load_work_tile(const QueryWork& work) {
     const Params& p = args_.params;
     const Sequence& sequence = work.sequence;
     const int kv_head = u32(work.head) / p.problem.group;
     const Span seen = sequence.keys_of(work.queries);
-    const auto walk = DirectedWalk<kMayClimb>::over_keys(args_.map, sequence.batch, work.head, work.slot,
-                                                         seen.tiles<kBlockKeys>());
+    const auto walk = DirectedWalk<kScoresMayRise>::over_keys(args_.map, sequence.batch, work.head, work.slot,
+                                                              seen.tiles<kBlockKeys>());
     int tile = walk.first();
-    // Queries that see nothing get one tile all the same, wholly hidden, and so get their zeros as usual.
+    // Queries that see no key still get one wholly masked tile, so that the usual epilogue writes their
+    // zeros.
     const bool sees_nothing = !walk.has(tile);
     const Span usable = sees_nothing ? Span{0, 0} : kGathers ? seen : sequence.keys;
-    if (is_first_warp()) send_queries(work, usable);
+    if (is_first_warp()) load_queries(work, usable);
     sync_warps();
 
-    for (u32 flags = TileNote::kFirst; !(flags & TileNote::kLast); flags &= ~TileNote::kFirst) {
+    for (u32 flags = TileInfo::kFirst; !(flags & TileInfo::kLast); flags &= ~TileInfo::kFirst) {
       const int first = sees_nothing ? 0 : tile * kBlockKeys, end = first + kBlockKeys;
       // Past the tensor's end the TMA gives zeros by itself.
       const bool padded =
           first < usable.begin || (end > usable.end && sequence.k_first + usable.end < p.problem.k_rows);
-      flags = (flags & TileNote::kFirst) |
-              TileNote::when(!sees_nothing && walk.is_mixed(tile), TileNote::kMixed) |
-              TileNote::when((kHasMask && sees_nothing) || !sequence.sees_all(work.queries, {first, end}),
-                             TileNote::kAtEdge) |
-              TileNote::when(padded, kHasPadding);
+      flags = (flags & TileInfo::kFirst) |
+              TileInfo::when(!sees_nothing && walk.is_mixed(tile), TileInfo::kMixed) |
+              TileInfo::when((kHasMask && sees_nothing) || !sequence.sees_all(work.queries, {first, end}),
+                             TileInfo::kAtEdge) |
+              TileInfo::when(padded, kHasPadding);
       tile = walk.after(tile);
-      flags |= TileNote::when(!walk.has(tile), TileNote::kLast);
-      loader_.send({first, flags | slot_ << TileNote::kFlagBits}, work, kv_head,
+      flags |= TileInfo::when(!walk.has(tile), TileInfo::kLast);
+      loader_.load({first, flags | slot_ << TileInfo::kFlagBits}, work, kv_head,
                    sees_nothing ? usable : seen);
     }
-    slot_ = (slot_ + 1) % kItemSlots;
+    slot_ = (slot_ + 1) % kWorkSlots;
   }
 
   const Sm90ForwardArguments& args_;

@@ -10,22 +10,22 @@ namespace ad {
 using Scores = GroupAccumulator<kBlockKeys>;
 using Output = GroupAccumulator<kValueDepth>;
 
-// The KV head that a work item reads.
+// The KV head that a work tile reads.
 struct KeyHead {
   const Sm90ForwardArguments& args;
-  const Item& item;
+  const WorkTile& work_tile;
 
-  DEVICE int index() const { return u32(item.head) / args.params.problem.group; }
+  DEVICE int index() const { return u32(work_tile.head) / args.params.problem.group; }
   DEVICE const ChannelTerms& terms() const {
-    return channel_terms(args.eight_bit, args.params, item.sequence, index());
+    return channel_terms(args.eight_bit, args.params, work_tile.sequence, index());
   }
 };
 
 struct HalfKeys {
   using Sums = Scores;
 
-  DEVICE void prepare(Shared& shared, const KeyHead&, TileNote note, int) {
-    if (note.is(TileNote::kFirst)) shared.q_ring.wait_full();
+  DEVICE void prepare(Shared& shared, const KeyHead&, TileInfo info, int) {
+    if (info.is(TileInfo::kFirst)) shared.q_ring.wait_full();
   }
 
   DEVICE void start(Sums& sums, const Shared& shared, int group) {
@@ -33,8 +33,8 @@ struct HalfKeys {
                           by_outer(shared.k[shared.k_ring.stage()]));
   }
 
-  DEVICE Scores& dots(Sums& sums, Shared& shared, TileNote note) {
-    if (note.is(TileNote::kLast)) shared.q_ring.release();
+  DEVICE Scores& dots(Sums& sums, Shared& shared, TileInfo info) {
+    if (info.is(TileInfo::kLast)) shared.q_ring.release();
     return sums;
   }
 };
@@ -47,19 +47,19 @@ class Int8Keys {
  public:
   using Sums = Accumulator<kRows, kBlockKeys, int>;
 
-  DEVICE void prepare(Shared& shared, const KeyHead& head, TileNote note, int row) {
+  DEVICE void prepare(Shared& shared, const KeyHead& head, TileInfo info, int row) {
     scale_ = shared_at<TileScales>(shared.scales()).keys[lane_index() % 4];
-    if (!note.is(TileNote::kFirst)) return;
+    if (!info.is(TileInfo::kFirst)) return;
     shared.q_ring.wait_full();
     const auto q = shared.q[shared.q_ring.stage()];
-    const int rows = head.item.sequence.q_len - head.item.query_at(head.args, row);
+    const int rows = head.work_tile.sequence.q_len - head.work_tile.query_at(head.args, row);
     bytes_ = queries_.quantize(left(q, row), head.terms(), rows);
     if constexpr (kInRegisters) {
       shared.q_ring.release();
     } else {
       __syncwarp();
       store_fragments(q, bytes_, row, 0);
-      publish_shared();
+      fence_proxy_async();
       sync_named(kOwnGroup + row / kWarpgroupRows, kWarpgroupThreads);
     }
   }
@@ -67,15 +67,15 @@ class Int8Keys {
   DEVICE void start(Sums& sums, const Shared& shared, int group) {
     const auto keys = by_outer(shared.k[shared.k_ring.stage()]);
     if constexpr (kInRegisters) {
-      start_byte_product(sums, bytes_, keys);
+      start_product<kHeadDim, 8>(sums, bytes_, keys);
     } else {
-      start_byte_product<kHeadDim / 2>(
-          sums, by_outer(shared.q[shared.q_ring.stage()], group * kWarpgroupRows), keys);
+      start_product<kHeadDim, 8>(sums, by_outer(shared.q[shared.q_ring.stage()], group * kWarpgroupRows),
+                                 keys);
     }
   }
 
-  DEVICE IntegerScores<Sums> dots(Sums& sums, Shared& shared, TileNote note) {
-    if (!kInRegisters && note.is(TileNote::kLast)) shared.q_ring.release();
+  DEVICE IntegerScores<Sums> dots(Sums& sums, Shared& shared, TileInfo info) {
+    if (!kInRegisters && info.is(TileInfo::kLast)) shared.q_ring.release();
     return queries_.dots(sums, scale_);
   }
 
@@ -94,13 +94,13 @@ struct HalfValues {
   DEVICE explicit HalfValues(u32) {}
 
   DEVICE void prepare(const Shared&) {}
-  DEVICE void start(Output& output, Weights& weights, const Shared& shared, TileNote note) {
+  DEVICE void start(Output& output, Weights& weights, const Shared& shared, TileInfo info) {
     start_product<kKeys>(output, weights, by_depth(shared.v[shared.v_ring.stage()]),
-                         !note.is(TileNote::kFirst));
+                         !info.is(TileInfo::kFirst));
   }
 
-  // After each P V, the kernel calls go_on() and perhaps rescale() if the item has more tiles. Otherwise it
-  // calls complete(). It calls begin() before an item's first P V.
+  // After each P V, the kernel calls go_on() and perhaps rescale() if the work tile has more tiles. Otherwise
+  // it calls complete(). It calls begin() before a work tile's first P V.
   DEVICE void go_on(Output&) {}
   DEVICE void rescale(Output& output, const float (&factor)[Output::kLaneRows]) { output.scale_rows(factor); }
   DEVICE void complete(Output&, const KeyHead&, const float (&)[Output::kLaneRows]) {}
@@ -118,8 +118,8 @@ class Float8Values {
   DEVICE explicit Float8Values(u32 totals) : totals_(totals + lane_index() * sizeof(Block)) {}
 
   DEVICE void prepare(const Shared& shared) { next_scale_ = shared_at<TileScales>(shared.scales()).values; }
-  DEVICE void start(Output& run, Weights& weights, const Shared& shared, TileNote) {
-    start_byte_product(run, weights, by_outer(shared.v[shared.v_ring.stage()]), tiles_ > 0);
+  DEVICE void start(Output& run, Weights& weights, const Shared& shared, TileInfo) {
+    start_product<kKeys, 8>(run, weights, by_outer(shared.v[shared.v_ring.stage()]), tiles_ > 0);
   }
 
   DEVICE void go_on(Output& run) {

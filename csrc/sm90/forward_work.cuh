@@ -1,7 +1,7 @@
-// What one item of the Hopper forward pass is: usually a tile of one head's queries, with all their keys.
+// A work tile of the Hopper forward pass, which is usually a tile of one head's queries with all their keys.
 //
-// Few queries would leave most rows of a tile and most multiprocessors idle. So with kPacksGqa, a tile holds
-// the same queries of several heads of a GQA group, head after head, and split-KV shares out the keys.
+// Few queries would leave most rows of a tile, and most SMs, idle. So with kPacksGqa, a tile holds the same
+// queries of several heads of a GQA group, head after head, and split-KV divides the keys.
 #pragma once
 
 #include "attention/schedule.cuh"
@@ -13,19 +13,19 @@ namespace ad {
 constexpr int kBlockQueries = kConsumers * kWarpgroupRows, kBlockKeys = BLOCK_KEYS;
 constexpr bool kPacksGqa = PACK_GQA;
 
-DEVICE u32 key_parts(const Sm90ForwardArguments& args) { return kPacksGqa ? args.split.num_splits : 1; }
+DEVICE u32 num_splits(const Sm90ForwardArguments& args) { return kPacksGqa ? args.split.num_splits : 1; }
 DEVICE int head_shift(const Sm90ForwardArguments& args) { return kPacksGqa ? args.head_shift : 0; }
 DEVICE int head_rows(const Sm90ForwardArguments& args) { return kBlockQueries >> head_shift(args); }
 
 struct QueryWork {
-  Sequence sequence;  // Its keys are those of this part.
+  Sequence sequence;  // Its keys are those of this split.
   int head, heads = 1;
   int slot;  // The tile's number among its heads' tiles.
   Span queries;
-  int part;
+  int split;
 
-  DEVICE QueryWork(const Sm90ForwardArguments& args, u32 ticket) : part(ticket % key_parts(args)) {
-    const Work<Along::kQueries, kBlockQueries> tile(args.params, args.schedule, ticket / key_parts(args),
+  DEVICE QueryWork(const Sm90ForwardArguments& args, u32 ticket) : split(ticket % num_splits(args)) {
+    const Work<Along::kQueries, kBlockQueries> tile(args.params, args.schedule, ticket / num_splits(args),
                                                     head_shift(args));
     sequence = tile.sequence;
     head = tile.head;
@@ -33,7 +33,7 @@ struct QueryWork {
     queries = {tile.first, lesser(tile.first + head_rows(args), sequence.q_len)};
     if constexpr (kPacksGqa) {
       choose_heads(args.params.problem.group, head_shift(args));
-      choose_keys(key_parts(args));
+      choose_keys(num_splits(args));
     }
   }
 
@@ -45,21 +45,21 @@ struct QueryWork {
     heads = lesser(1u << shift, group - within);
   }
 
-  DEVICE void choose_keys(u32 parts) {
+  DEVICE void choose_keys(u32 splits) {
     const Span tiles = sequence.keys_of(queries).tiles<kBlockKeys>();
-    const auto edge = [&](u32 n) { return int(tiles.begin + tiles.size() * n / parts) * kBlockKeys; };
-    sequence.keys = sequence.keys.within({edge(part), edge(part + 1)});
+    const auto edge = [&](u32 n) { return int(tiles.begin + tiles.size() * n / splits) * kBlockKeys; };
+    sequence.keys = sequence.keys.within({edge(split), edge(split + 1)});
   }
 };
 
-// What the consumers know of it. TileNote::number() says which slot holds it.
-struct Item {
+// What the producer tells the consumers about a QueryWork. TileInfo::number() says which slot holds it.
+struct WorkTile {
   Sequence sequence;
   int head, first_query;
-  Span keys;  // Those whose values may be used.
-  int heads, part;
+  Span keys;  // The keys whose values may be used.
+  int heads, split;
 
-  // For the warp whose 16 rows begin at `row`. One with no head gets queries that don't exist.
+  // These are for the warp whose 16 rows begin at `row`. A warp with no head gets queries past the end.
   DEVICE int head_at(const Sm90ForwardArguments& args, int row) const {
     return kPacksGqa ? head + lesser(pack_place(args, row), heads - 1) : head;
   }

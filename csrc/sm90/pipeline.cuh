@@ -1,5 +1,5 @@
-// The frame of a persistent, warp-specialised kernel: one block stays on each multiprocessor. Its first warp,
-// the producer, takes work, and has the TMA fill rings of buffers. The consumer warpgroups compute.
+// The skeleton of a persistent, warp-specialised kernel, with one block on each SM. Its first warp, the
+// producer, takes work tiles and has the TMA fill ring buffers. The consumer warpgroups compute.
 #pragma once
 
 #include "arch/wgmma.cuh"
@@ -16,7 +16,7 @@ static_assert(kConsumers == 2 || kConsumers == 3);
 // Ids of named barriers. The last two have one for each consumer.
 enum NamedBarrier { kAllConsumers = 1, kProducerGroup, kOwnGroup, kPingPong = kOwnGroup + 3 };
 
-// A ring of buffers, as one side sees it. Each has a barrier that says "full", and one that says "empty".
+// The producer's or a consumer's position in a ring buffer. Each stage has a "full" and an "empty" mbarrier.
 template <int kStages>
 class Ring {
  public:
@@ -39,7 +39,7 @@ class Ring {
     parity_ ^= wraps;
   }
 
-  // The producer waits for room, and then each filler announces the bytes that the TMA is yet to bring.
+  // The producer waits for a free stage. Each filler then arrives, with the bytes that the TMA is to bring.
   DEVICE void wait_empty() const { wait_phase(empty(), parity_ ^ 1); }
   DEVICE u32 fill(u32 bytes) const {
     arrive_expecting(full(), bytes);
@@ -62,8 +62,8 @@ class Ring {
   u32 stage_ = 0, parity_ = 0;
 };
 
-// Numbers the items of work that this block takes. Unequal items are drawn from a counter, which starts at 0.
-// With kInOrder the first is too, so that no block holds an item before it runs.
+// Gives a block its work tiles: round-robin or, where they are unequal, from an atomic counter that starts at
+// 0. With kInOrder the first also comes from the counter, so that no block holds one before it runs.
 template <bool kInOrder = false>
 class TileScheduler {
  public:
@@ -88,10 +88,10 @@ class TileScheduler {
 };
 
 // What the producer tells the consumers about a tile, so that their loop holds no bounds in registers.
-struct alignas(8) TileNote {
+struct alignas(8) TileInfo {
   enum Flag : u32 {
-    kFirst = 1,    // Of its item.
-    kLast = 2,     // Likewise.
+    kFirst = 1,    // The first tile of its work tile.
+    kLast = 2,     // The last.
     kMixed = 4,    // The mask must be read.
     kAtEdge = 8,   // The window or the padding hides some scores.
     kPadded = 16,  // Some rows must be zeroed.
@@ -103,7 +103,7 @@ struct alignas(8) TileNote {
   u32 bits;   // The flags, and above them a number that the kernel chooses.
 
   DEVICE bool is(Flag flag) const { return bits & flag; }
-  DEVICE TileNote without(u32 flags) const { return {first, bits & ~flags}; }
+  DEVICE TileInfo without(u32 flags) const { return {first, bits & ~flags}; }
   DEVICE int number() const { return bits >> kFlagBits; }
   static DEVICE u32 when(bool condition, Flag flag) { return condition ? flag : 0; }
 };
@@ -113,7 +113,7 @@ template <int kProducerWarps = 1, class Shared, class Produce, class Consume>
 DEVICE void run_roles(const Shared& shared, Produce produce, Consume consume) {
   if (threadIdx.x == 0) {
     shared.init();
-    publish_shared();
+    fence_proxy_async();
   }
   __syncthreads();
   pdl_wait();

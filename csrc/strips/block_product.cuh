@@ -1,5 +1,5 @@
-// A block's matrix product of any depth, whose operands stream through a ring of slabs in shared memory.
-// With WGMMA, two warpgroups each hold 64 rows of the result. Otherwise eight warps lie on it in a grid.
+// A block's pipelined GEMM, whose operands pass through a ring of slabs, 64 deep, in shared memory. With
+// WGMMA, two warpgroups each hold 64 rows of the result. Otherwise eight warps tile it in a grid.
 #pragma once
 
 #include "arch/mma.cuh"
@@ -58,8 +58,8 @@ class SlabSource {
   int width_;
 };
 
-// An operand is "by depth" if its rows run along the summed axis. The methods take a load(left, right), which
-// starts copying the next pair of slabs, if there is one, and says whether there was.
+// An operand is "by depth" if its rows run along K. The methods take a load(left, right), which starts
+// copying the next pair of slabs, and returns false if there is none.
 template <int kColumns, bool kLeftByDepth, bool kRightByDepth>
 class BlockProduct {
   template <int kRows, int kWidth>
@@ -85,12 +85,12 @@ class BlockProduct {
     for (int stage = 0; stage < kSlabsAhead; ++stage) request(load, stage);
   }
 
-  // Sums over so many slabs, or over all that are left. The ones after them keep loading.
+  // Sums over `slabs` slabs, or over all that are left. The ones after them keep loading.
   template <class Load>
   DEVICE Sum sum(Load& load, int slabs = kAll) {
     Sum sum;
     sum.clear();
-    if constexpr (kWgmma) pin(sum);
+    if constexpr (kWgmma) fence_operand(sum);
 #pragma unroll 1
     for (; requested_ > 0 && slabs != 0; --requested_, --slabs) add_slab(sum, load);
     if constexpr (kWgmma) finish_products<0>(sum);
@@ -113,7 +113,7 @@ class BlockProduct {
   template <class Load>
   DEVICE void add_slab(Sum& sum, Load& load) {
     Copy::wait<kSlabsAhead - 1>();
-    if constexpr (kWgmma) publish_shared();
+    if constexpr (kWgmma) fence_proxy_async();
     __syncthreads();
     if constexpr (kWgmma) {
       const PanelOperand<kLeftByDepth, Left> a(left_slab(stage_), row / kWarpgroupRows * kWarpgroupRows);
@@ -121,7 +121,7 @@ class BlockProduct {
     }
     request(load, wrapped(stage_ + kSlabsAhead));
     if constexpr (kWgmma) {
-      wait_products<1>();
+      wgmma_wait<1>();
     } else {
       multiply_add<kSlabDepth>(sum, SharedOperand<true, kLeftByDepth, Left>(left_slab(stage_), row),
                                SharedOperand<false, kRightByDepth, Right>(right_slab(stage_), column));

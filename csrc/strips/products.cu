@@ -1,8 +1,7 @@
-// Makes dV = P^T dO and dK = dS^T Q for one strip of keys, and adds dS K to the sums of dQ; see strip.cuh.
+// Computes dV = P^T dO and dK = dS^T Q for one strip of keys, and adds dS K to dQ; see strip.cuh.
 //
-// Tiling: a block makes kColumns columns of one gradient, for a tile of keys or of queries. Those for keys
-// come first. A launch adds to each sum of dQ once, so the pass is deterministic.
-//
+// Tiling: a block computes kColumns columns of one gradient, for a tile of keys or, in the later blocks, of
+// queries. A launch adds to each element of dQ once, so the pass is deterministic.
 // Waits: the block syncs once for each slab.
 #include "strips/strip.cuh"
 
@@ -61,7 +60,7 @@ DEVICE void write_key_gradient(const Strip& strip, const Walk::KeyWork& work, in
       sequence.k_rows<Element>(of_values ? g.d_v : g.d_k, strides, work.head, work.first + product.row);
   __syncthreads();
   store_rows(sum, KeyProduct::Staging{shared_base()}[warp_index()].base,
-             from_column(rows, column + product.column), work.rows() - product.row, width - product.column);
+             rows.from_column(column + product.column), work.rows() - product.row, width - product.column);
 }
 
 DEVICE void add_to_query_sums(const Strip& strip, const Work<Along::kQueries, kTile>& work, int column) {
@@ -69,7 +68,7 @@ DEVICE void add_to_query_sums(const Strip& strip, const Work<Along::kQueries, kT
   const Params& p = strip.p;
   const StripArguments& args = strip.args;
   const Sequence& sequence = work.sequence;
-  const int key_stream = work.stream / strip.walked_heads, query_tile = work.first / kTile;
+  const int key_batch_head = work.batch_head / strip.walked_heads, query_tile = work.first / kTile;
   const int first_slot = p.in.cu_seqlens_k ? first_varlen_tile<kTile>(sequence.k_first, sequence.index) : 0;
   const Span stored = {args.first_slot - first_slot, args.first_slot + args.slots - first_slot};
   const TileWalk walk = TileWalk::over_keys(args.backward.map, sequence.batch, work.head, query_tile,
@@ -77,14 +76,14 @@ DEVICE void add_to_query_sums(const Strip& strip, const Work<Along::kQueries, kT
   int tile = walk.first(), slab = 0;
   if (!walk.has(tile)) return;
 
-  const auto rows = from_column(KeySource{p, sequence, work.head / p.problem.group}.rows, column);
+  const auto rows = KeySource{p, sequence, work.head / p.problem.group}.rows.from_column(column);
   SlabSource<QueryProduct::Left> weights;
   SlabSource<QueryProduct::Right> keys;
   auto load = [&](QueryProduct::Left left, QueryProduct::Right right) {
     if (!walk.has(tile)) return false;
     if (slab == 0) {
       const Weights& stored =
-          strip.weights(sequence, key_stream, first_slot + tile, tile * kTile, work.head, query_tile);
+          strip.weights(sequence, key_batch_head, first_slot + tile, tile * kTile, work.head, query_tile);
       weights = {{stored.d_scores, kTile}, 0, {0, kTile}, kTile};
       keys = {rows, tile * kTile, sequence.keys, kHeadDim - column};
     }
@@ -109,12 +108,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) strips_products(const 
   if (blockIdx.x < strip.key_tiles() * kParts)
     return write_key_gradient(strip, strip.key_work(blockIdx.x / kParts), blockIdx.x % kParts);
 
-  // Under a causal bound, the last queries have the most keys.
+  // Under a causal mask, the last queries have the most keys.
   const u32 block = blockIdx.x - strip.key_tiles() * kParts, tile = block / kKeyParts;
-  const u32 streams = args.batch_heads * strip.walked_heads;
-  const int stream = args.first_batch_head * strip.walked_heads + tile % streams;
-  const int slot = strip.g.query_tiles - 1 - tile / streams;
-  add_to_query_sums(strip, {strip.p, strip.p.problem.heads, stream, slot}, block % kKeyParts * kColumns);
+  const u32 batch_heads = args.batch_heads * strip.walked_heads;
+  const int batch_head = args.first_batch_head * strip.walked_heads + tile % batch_heads;
+  const int slot = strip.g.query_tiles - 1 - tile / batch_heads;
+  add_to_query_sums(strip, {strip.p, strip.p.problem.heads, batch_head, slot}, block % kKeyParts * kColumns);
 }
 
 }  // namespace ad

@@ -1,11 +1,10 @@
-// A backward pass for head dims whose gradients leave a block room for only a few keys. Each score takes so
-// much arithmetic there that storing P and dS costs less than using them at once.
+// A backward pass for head dims so wide that a block could hold dK and dV for only a few keys. Each score
+// takes so much arithmetic there that writing P and dS to global memory costs less than a fused kernel.
 //
-// The host cuts the tiles of keys into strips, which keeps memory linear. For each, scores.cu stores P and dS
-// for all queries that see those keys, and products.cu makes the three gradients from them.
+// The host cuts the keys into strips, which keeps the workspace linear in the length. For each strip,
+// scores.cu stores P and dS for all queries that see it, and products.cu computes the three gradients.
 #pragma once
 
-#include "attention/kv_source.cuh"
 #include "attention/mma_backward.cuh"
 #include "strips/block_product.cuh"
 
@@ -26,11 +25,11 @@ struct Strip {
   const Params& p = args.backward.params;
   const Gradients& g = args.backward.gradients;
   const int key_heads = args.backward.schedule.heads;
-  const int walked_heads = p.problem.heads / key_heads;  // Of queries, for each stream of keys.
+  const int walked_heads = p.problem.heads / key_heads;  // The query heads for each head of dK.
 
   DEVICE u32 key_tiles() const { return args.batch_heads * args.slots; }
 
-  // Under a causal bound, those with the most queries come first.
+  // Under a causal mask, the tiles of keys with the most queries come first.
   DEVICE Walk::KeyWork key_work(u32 index) const {
     return {p, key_heads, int(args.first_batch_head + index % args.batch_heads),
             int(args.first_slot + index / args.batch_heads)};
@@ -41,22 +40,17 @@ struct Strip {
     return work.sequence.queries_of(work.span()).tiles<kTile>().size() <= args.reach;
   }
 
-  // `key` is the tile's first. Tiles of queries that have no room share the last place.
-  DEVICE Weights& weights(const Sequence& sequence, int key_stream, int key_slot, int key, int head,
+  // `key` is the tile's first key. Tiles of queries that have no room share the last place.
+  DEVICE Weights& weights(const Sequence& sequence, int key_batch_head, int key_slot, int key, int head,
                           int query_tile) const {
-    const i64 keys = (key_stream - args.first_batch_head) * args.slots + (key_slot - args.first_slot);
+    const i64 keys = (key_batch_head - args.first_batch_head) * args.slots + (key_slot - args.first_slot);
     const u32 place = query_tile - sequence.queries_of({key, key + kTile}).tiles<kTile>().begin;
     const i64 walk = keys * walked_heads + u32(head) % walked_heads;
     return static_cast<Weights*>(args.weights)[walk * args.reach + lesser<u32>(place, args.reach - 1)];
   }
   DEVICE Weights& weights(const Walk::KeyWork& work, Walk::Step step) const {
-    return weights(work.sequence, work.stream, work.slot, work.first, step.head, step.tile);
+    return weights(work.sequence, work.batch_head, work.slot, work.first, step.head, step.tile);
   }
 };
-
-template <class T>
-DEVICE Rows<T> from_column(Rows<T> rows, int column) {
-  return {rows.first + column, rows.stride};
-}
 
 }  // namespace ad

@@ -1,24 +1,21 @@
 // The backward pass for float32 on tensor cores, with the maths of sm80/backward.cu.
 //
-// Tiling: a block owns kBlockKeys keys and walks over the queries of their GQA group. In each step the warps
-// first fill tiles of P and dS in shared memory, keys by queries, and then share out the three products that
-// those weigh. kSharers warps have the same keys: they divide the queries first, and the head dim after.
-// dK and dV stay in registers. Atomic adds sum dQ, and the bias's gradient, right where they belong.
-// Waits: the block syncs when Q and dO have landed, when P and dS are whole, and when dK and dV have read Q
-// and dO. The next ones load during the product for dQ.
-#include "attention/kv_source.cuh"
+// Tiling: a block owns kBlockKeys keys, keeps their dK and dV in registers, and walks over the queries of
+// their GQA group. kHeadDimSplits warps have the same keys. They split the queries for P and dS, which go to
+// shared memory, and then the head dim for dK and dV. Atomic adds go straight to dQ and the bias's gradient.
+// Waits: the block syncs when Q and dO have landed, when P and dS are complete, and when dK and dV have read
+// Q and dO. The next ones load during the product for dQ.
 #include "attention/mma_backward.cuh"
 #include "tf32/products.cuh"
 
 namespace ad {
 
-constexpr int kBlockKeys = BLOCK_KEYS, kSharers = HEAD_DIM_SPLITS;
-constexpr int kWarpKeys = kBlockKeys * kSharers / kWarps, kWarpQueries = kBlockQueries / kSharers;
+constexpr int kBlockKeys = BLOCK_KEYS, kHeadDimSplits = HEAD_DIM_SPLITS;
+constexpr int kWarpKeys = kBlockKeys * kHeadDimSplits / kWarps, kWarpQueries = kBlockQueries / kHeadDimSplits;
 constexpr bool kTrainsBias = TRAINS_BIAS;
-// Weights that a warp holds at a time, along the summed axis.
+// The most columns of P or dS that a warp holds in registers at a time.
 constexpr int kMostWeights = 32;
 
-// The columns that each of some warps takes.
 DEVICE constexpr int share_of(int width, int warps) {
   return round_up(ceil_div(width, warps), Tf32::kColumns);
 }
@@ -34,22 +31,15 @@ struct Shared {
   PaddedTile<kBlockQueries, kValueDim> d_out{q.end()};
   u32 terms = d_out.end();
   WeightTile d_scores{terms + u32(sizeof(RowTerms))};
-  WeightTile weights{d_scores.end()};  // Only with sharers.
+  WeightTile weights{d_scores.end()};  // Only if the head dim is split.
 };
 static_assert(SHARED_BYTES >= PaddedTile<kBlockKeys + kBlockQueries, kHeadDim>::kBytes +
                                   PaddedTile<kBlockKeys + kBlockQueries, kValueDim>::kBytes +
-                                  sizeof(RowTerms) + lesser(kSharers, 2) * WeightTile::kBytes);
+                                  sizeof(RowTerms) + lesser(kHeadDimSplits, 2) * WeightTile::kBytes);
 
-DEVICE void start_step(const Shared& shared, const BackwardArguments& args, const Sequence& sequence,
-                       Walk::Step step) {
-  const Params& p = args.params;
-  const Gradients& g = args.gradients;
-  const int first = step.tile * kBlockQueries;
-  const Span all = {0, sequence.q_len};
-  load_tile<kHeadDim, kThreads>(shared.q, sequence.q_rows<const float>(p.in.q, p.problem.q, step.head), first,
-                                all);
-  load_tile<kValueDim, kThreads>(
-      shared.d_out, sequence.q_rows<const float>(g.d_out, g.d_out_strides, step.head), first, all);
+DEVICE void load_step(const Shared& shared, const BackwardArguments& args, const Sequence& sequence,
+                      Walk::Step step) {
+  load_queries(shared.q, shared.d_out, args, sequence, step.head, step.tile * kBlockQueries);
   load_row_terms(shared.terms, args, sequence, step.head, step.tile);
   Copy::commit();
 }
@@ -75,7 +65,7 @@ DEVICE void add_to_bias(const Tf32BackwardArguments& own, const Sequence& sequen
   });
 }
 
-// Adds the rows of a step's Q or dO, from `column` on, to the sums of a warp's keys.
+// dV += P^T dO or dK += dS^T Q, for a warp's keys and the columns from `column` on.
 template <class Sum, class Tile>
 DEVICE void add_to_keys(Sum& sum, const WeightTile& tile, int key, const Tile& rows, int column,
                         int queries) {
@@ -130,19 +120,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   const Sequence& sequence = work.sequence;
   const Walk walk(args, work);
   const Shared shared;
-  const int warp = warp_index(), key = warp / kSharers * kWarpKeys, sharer = warp % kSharers;
-  const int query = sharer * kWarpQueries;
-  constexpr int kKeyColumns = share_of(kHeadDim, kSharers), kValueColumns = share_of(kValueDim, kSharers);
+  const int warp = warp_index(), key = warp / kHeadDimSplits * kWarpKeys, dim_split = warp % kHeadDimSplits;
+  const int query = dim_split * kWarpQueries;
+  constexpr int kKeyColumns = share_of(kHeadDim, kHeadDimSplits),
+                kValueColumns = share_of(kValueDim, kHeadDimSplits);
   WeightedSum<kWarpKeys, kKeyColumns> d_k;
   WeightedSum<kWarpKeys, kValueColumns> d_v;
 
   Walk::Step step = walk.first();
   if (walk.has(step)) {
-    const int kv_head = walk.kv_head(p.problem);
-    load_tile<kHeadDim, kThreads>(shared.k, KeySource{p, sequence, kv_head}.rows, work.first, sequence.keys);
-    load_tile<kValueDim, kThreads>(shared.v, ValueSource{p, sequence, kv_head}.rows, work.first,
-                                   sequence.keys);
-    start_step(shared, args, sequence, step);
+    load_keys(shared.k, shared.v, p, sequence, walk.kv_head(p.problem), work.first);
+    load_step(shared, args, sequence, step);
   }
 
   while (walk.has(step)) {
@@ -171,21 +159,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
       d_scores.clear();
     }
     store_scores(shared.d_scores, d_scores, key, query);
-    if constexpr (kSharers > 1) {
+    if constexpr (kHeadDimSplits > 1) {
       store_scores(shared.weights, weights, key, query);
       __syncthreads();
     }
 
     if (is_seen) {
-      if constexpr (kSharers == 1) {
+      if constexpr (kHeadDimSplits == 1) {
         d_v.add(weights, shared.d_out, 0);
       } else {
-        add_to_keys(d_v, shared.weights, key, shared.d_out, sharer * kValueColumns, queries);
+        add_to_keys(d_v, shared.weights, key, shared.d_out, dim_split * kValueColumns, queries);
       }
-      add_to_keys(d_k, shared.d_scores, key, shared.q, sharer * kKeyColumns, queries);
+      add_to_keys(d_k, shared.d_scores, key, shared.q, dim_split * kKeyColumns, queries);
     }
     __syncthreads();
-    if (walk.has(next)) start_step(shared, args, sequence, next);
+    if (walk.has(next)) load_step(shared, args, sequence, next);
     add_to_queries(sequence.q_rows<float>(g.d_q, g.d_q_strides, step.head, first_query), queries, shared,
                    seen, p.problem.scale);
     step = next;
@@ -193,12 +181,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
 
   const auto store = [&](const auto& sum, void* data, const Strides& strides, int column, int width) {
     const Rows<float> rows = sequence.k_rows<float>(data, strides, work.head, work.first + key);
-    sum.store({rows.first + column, rows.stride}, work.rows() - key, width - column);
+    sum.store(rows.from_column(column), work.rows() - key, width - column);
   };
   d_k.scale(p.problem.scale);
   if constexpr (kHasDropout) d_v.scale(p.problem.dropout_scale);
-  store(d_k, g.d_k, g.d_k_strides, sharer * kKeyColumns, kHeadDim);
-  store(d_v, g.d_v, g.d_v_strides, sharer * kValueColumns, kValueDim);
+  store(d_k, g.d_k, g.d_k_strides, dim_split * kKeyColumns, kHeadDim);
+  store(d_v, g.d_v, g.d_v_strides, dim_split * kValueColumns, kValueDim);
 }
 
 }  // namespace ad

@@ -1,8 +1,8 @@
 // The forward pass for float32 on tensor cores: S = Q K^T, the online softmax, then O += P V.
 //
-// Tiling: a block owns kBlockQueries queries of one head, and walks over its part of their visible tiles of
-// kBlockKeys keys. Warps divide the queries and, where those are few, kKeyWarps of them divide each tile's
-// keys, each with a softmax of its own. A warp sits out the keys that none of its queries see.
+// Tiling: a block owns kBlockQueries queries of one head, and walks over its split of their keys, in tiles of
+// kBlockKeys. Warps divide the queries and, where those are few, kKeyWarps of them divide each tile's keys,
+// each with a softmax of its own. A warp skips the keys that none of its queries see.
 // Waits: the block syncs twice for each tile. The next K loads during P V, and the next V during Q K^T.
 #include "attention/kv_source.cuh"
 #include "attention/schedule.cuh"
@@ -26,9 +26,9 @@ using Scores = Accumulator<kWarpQueries, kWarpKeys>;
 using Output = WeightedSum<kWarpQueries, kValueDim>;
 using Result = WarpResult<kWarpQueries, kValueDim + kChunkElements>;
 
-DEVICE Span even_part(Span tiles, u32 part, u32 parts) {
-  const int each = (tiles.size() + parts - 1) / parts;
-  return tiles.within({tiles.begin + int(part) * each, tiles.begin + int(part + 1) * each});
+DEVICE Span even_split(Span tiles, u32 split, u32 num_splits) {
+  const int each = (tiles.size() + num_splits - 1) / num_splits;
+  return tiles.within({tiles.begin + int(split) * each, tiles.begin + int(split + 1) * each});
 }
 
 DEVICE void leave_result(Result& result, const OnlineSoftmax<Scores>& softmax, const Output& output) {
@@ -42,29 +42,24 @@ DEVICE void leave_result(Result& result, const OnlineSoftmax<Scores>& softmax, c
   });
 }
 
-// Joins the warps' results. If other blocks have some of the keys, combine.cu does the rest.
-DEVICE void join_results(const SplitArguments& args, const QueryWork& work, int part) {
+// Combines the warps' results. With more than one split, combine.cu does the rest.
+DEVICE void combine_results(const SplitArguments& args, const QueryWork& work, int split) {
   const Problem& s = args.params.problem;
   const Sequence& sequence = work.sequence;
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < lesser(work.rows(), kBlockQueries) * PartialRow::kInRow; i += kThreads) {
     const u32 row = i / PartialRow::kInRow, column = i % PartialRow::kInRow * PartialRow::kColumns;
-    PartialRow shares[kKeyWarps], whole;
-#pragma unroll
-    for (int n = 0; n < kKeyWarps; ++n) {
-      const Result& result = Result::of(row / kWarpQueries * kKeyWarps + n);
-      const RowSoftmax softmax = result.softmax[row % kWarpQueries];
-      shares[n] = {softmax, softmax.rounding(exponent_scale(s)),
-                   reinterpret_cast<const PartialRow::Sums&>(result.sum[row % kWarpQueries][column])};
-    }
-    whole.absorb<kKeyWarps>(shares, exponent_scale(s));
+    PartialRow whole;
+    const auto of_row = [&](int n) -> auto& { return Result::of(row / kWarpQueries * kKeyWarps + n); };
+    combine_warps<kKeyWarps>(whole, of_row, row % kWarpQueries, column, s);
     const int query = work.first + row;
     if (args.split.num_splits == 1) {
       whole.finish(args, sequence.batch, work.head, sequence.q_first + query, column);
     } else {
-      const int item = even_items(args.split, sequence.index).begin + part;
+      const int split_index = splits_of(args.split, sequence.index).begin + split;
       const int row_of_group = query * s.group + work.head % s.group;
-      whole.save(args.split, slot_of_part(args.split, s, item, work.head / s.group, row_of_group), column);
+      whole.save(args.split, partial_index(args.split, s, split_index, work.head / s.group, row_of_group),
+                 column);
     }
   }
 }
@@ -74,8 +69,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   const SplitArguments& args = own.common;
   const Params& p = args.params;
   pdl_wait();
-  const u32 parts = args.split.num_splits, part = blockIdx.x % parts;
-  const QueryWork work(p, own.schedule, blockIdx.x / parts);
+  const u32 num_splits = args.split.num_splits, split = blockIdx.x % num_splits;
+  const QueryWork work(p, own.schedule, blockIdx.x / num_splits);
   if (work.rows() <= 0) return;
   const Sequence& sequence = work.sequence;
   const int warp = warp_index();
@@ -86,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   const Span warp_seen =
       first_query < sequence.q_len ? sequence.keys_of({first_query, first_query + kWarpQueries}) : Span{0, 0};
   const TileWalk walk = TileWalk::over_keys(own.map, sequence.batch, work.head, work.slot,
-                                            even_part(seen.tiles<kBlockKeys>(), part, parts));
+                                            even_split(seen.tiles<kBlockKeys>(), split, num_splits));
 
   const QueryTile q{shared_base()};
   const KeyTile k{q.end()};
@@ -138,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     if (walk.has(tile)) start_copy(v, values, tile);
   }
 
-  if (kKeyWarps == 1 && parts == 1) {
+  if (kKeyWarps == 1 && num_splits == 1) {
     float normalizers[Scores::kLaneRows];
     softmax.finish(normalizers, p, args.outputs, sequence, work.head, first_query);
     output.scale_rows(normalizers);
@@ -148,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     if constexpr (kHasDropout) output.scale(p.problem.dropout_scale);
     leave_result(Result::of(warp), softmax, output);
     __syncthreads();
-    join_results(args, work, part);
+    combine_results(args, work, split);
   }
 }
 

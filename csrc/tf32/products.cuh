@@ -55,7 +55,7 @@ class SplitSum {
     small_.clear();
   }
 
-  // With kSwapped, B^T A^T gets the very bits that A B gets without.
+  // With kSwapped, B^T A^T is bitwise equal to A B without it, so the backward pass recomputes the same S.
   template <bool kSwapped = false>
   DEVICE void add(const Pieces<4> (&a)[kRows / Tf32::kRows],
                   const Pieces<2> (&b)[kColumns / Tf32::kColumns]) {
@@ -164,8 +164,8 @@ class WeightedSum {
     static constexpr int kFirstBlock = kFirst, kFirstColumn = kFirst * Tf32::kColumns;
     static constexpr int kRun = kBlocks - kFirst >= 4 ? 4 : kBlocks - kFirst >= 2 ? 2 : 1;
 
-    // Where the run starts that the blocks have as their column n. In this order of whole chunks, reads meet
-    // in no bank, and each store of a quad fills whole sectors.
+    // The first column of the run that supplies column n of the panel's blocks. This order avoids bank
+    // conflicts, and lets each quad's store fill whole sectors.
     static DEVICE int run(int n) { return kRun * (kRun == 4 ? (n >> 1) ^ (n & 1) * 0b101 : n); }
   };
 

@@ -1,39 +1,41 @@
-// The combine step under `batch_invariant`: folds a row's saved stretches together, from first to last. A
-// thread takes four columns of one row, and waits only for the kernel before it.
+// The combine step under `batch_invariant`: folds a row's splits together in order, as fixed_splits.cuh
+// describes. A thread takes four columns of one row.
 #include "attention/partial_row.cuh"
-#include "wide/stretches.cuh"
+#include "wide/fixed_splits.cuh"
 
 namespace ad {
 
-// Left to fit more blocks, the assembler would save registers by waiting for each load in turn.
+// Aiming for higher occupancy, the assembler would save registers by serialising the loads.
 constexpr int kLoadsInFlight = 16, kResidentBlocks = 4;
 
 extern "C" __global__ void __launch_bounds__(THREADS, kResidentBlocks) wide_fold(const TiledArguments tiled) {
   const SplitArguments& args = tiled.common;
   const Problem& s = args.params.problem;
   const u64 piece = u64(blockIdx.x) * THREADS + threadIdx.x;
-  const u32 line = piece / PartialRow::kInRow, head = line % s.heads, token = line / s.heads % s.q_rows;
+  const u32 out_row = piece / PartialRow::kInRow, head = out_row % s.heads,
+            token = out_row / s.heads % s.q_rows;
   const int column = piece % PartialRow::kInRow * PartialRow::kColumns;
   pdl_wait();
   pdl_launch_dependents();
-  if (line >= s.total_queries) return;
-  const Boundaries<Along::kQueries> starts{args.params};
-  const Sequence sequence(args.params, starts.data() ? starts.sequence_of(token) : line / s.heads / s.q_rows);
+  if (out_row >= s.total_queries) return;
+  const CuSeqlens<Along::kQueries> starts{args.params};
+  const Sequence sequence(args.params,
+                          starts.data() ? starts.sequence_of(token) : out_row / s.heads / s.q_rows);
   const int query = token - sequence.q_first;
-  const Stretches stretches(tiled, sequence);
+  const FixedSplits splits(tiled, sequence);
   const Span walk = walk_of(tiled, sequence, {query, query + 1});
-  const bool fits = has_slot(args, sequence, query) && stretches.has_slots(walk);
-  const Span wanted = fits ? stretches.touching(walk) : Span{0, 0};
+  const bool fits = has_partial_row(args, sequence, query) && splits.fit_workspace(walk);
+  const Span wanted = fits ? splits.touching(walk) : Span{0, 0};
 
-  const int first_item = even_items(args.split, sequence.batch).begin;
+  const int first_split = splits_of(args.split, sequence.batch).begin;
   PartialRow row;
   for (int first = wanted.begin; first < wanted.end; first += kLoadsInFlight) {
     Vector<float, 2> softmaxes[kLoadsInFlight] = {};
     PartialRow::Sums sums[kLoadsInFlight] = {};
 #pragma unroll
     for (int n = 0; n < kLoadsInFlight; ++n) {
-      const i64 slot = slot_of_part(args.split, s, first_item + first + n, head / s.group,
-                                    query * s.group + head % s.group);
+      const i64 slot = partial_index(args.split, s, first_split + first + n, head / s.group,
+                                     query * s.group + head % s.group);
       load_from_l2(softmaxes[n], partial_softmax(args.split, slot), first + n < wanted.end);
       load_from_l2(sums[n], partial_sums(args.split, slot) + column, first + n < wanted.end);
     }

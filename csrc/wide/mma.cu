@@ -62,7 +62,7 @@ DEVICE void sum_over_team(Scores& scores, int warp) {
     PartialScores::of(warp).block[n][lane] = {{x[0], x[1], x[2], x[3]}};
   }
   sync_named(1 + team, kSlices * kWarpSize);
-  // Two parts have the same sum in either order, so a warp then keeps its own.
+  // Two terms have the same sum in either order, so a warp then needs only its partner's.
   constexpr bool kKeepsOwn = kSlices == 2;
 #pragma unroll
   for (int i = kKeepsOwn; i < kSlices; ++i) {
@@ -76,88 +76,73 @@ DEVICE void sum_over_team(Scores& scores, int warp) {
   }
 }
 
-// The stretches so far, where one block has all of them.
+// Under `batch_invariant`, the fold of the splits so far, where one block computes all of them.
 struct FoldedOutput {
-  LaneEnds ends = {};
+  LaneResults results = {};
   Output sums = {};
 
-  DEVICE void add(const LaneEnds& of_part, const Output& part, const Problem& s) {
+  DEVICE void add(const LaneResults& of_split, const Output& part, const Problem& s) {
 #pragma unroll
     for (int r = 0; r < Output::kLaneRows; ++r) {
-      const RowEnd end = of_part.at[r].exact();
-      const Fold fold(ends.at[r].softmax, end.softmax, exponent_scale(s));
+      const RowResult end = of_split.at[r].exact();
+      const Fold fold(results.at[r].softmax, end.softmax, exponent_scale(s));
 #pragma unroll
       for (int c = 0; c < Output::kLaneColumns; ++c)
         sums.at(r, c) = fold(sums.at(r, c), part.at(r, c) * end.unit);
     }
   }
 };
-static_assert(!kInvariant || kStretchKeys % kTileKeys == 0);
+static_assert(!kInvariant || kFixedSplitKeys % kTileKeys == 0);
 
-DEVICE void attend(const Item& item) {
+DEVICE void attend(const WorkTile& work) {
   const int warp = warp_index(), first_row = team_of(warp) * Mma::kRows, slice = warp % kSlices;
-  RingFiller<Stage, kThreads> filler(item);
+  RingFiller<Stage, kThreads> filler(work);
   Stage stage = {shared_base()};
   filler.request(stage);
-  const auto q = load_group_queries<Mma::kRows, kSliceDepth, kDepth>(item.args.params, item, first_row,
+  const auto q = load_group_queries<Mma::kRows, kSliceDepth, kDepth>(work.args.params, work, first_row,
                                                                      slice * kSliceDepth);
 #pragma unroll 1
   for (int ahead = 1; ahead < kStages - 1; ++ahead) filler.request({stage.ring, ahead});
 
-  RowWeights weights(item, first_row);
+  RowWeights weights(work, first_row);
   Output output;
   output.clear();
-  const bool folds = kInvariant && item.is_whole;
+  const bool folds = kInvariant && work.is_unsplit;
   FoldedOutput folded;
 
-  for (int first = item.start(); first < item.walk.end; first += kTileKeys, stage = stage.next()) {
+  for (int first = work.start(); first < work.walk.end; first += kTileKeys, stage = stage.next()) {
     Copy::wait<kStages - 2>();
     __syncthreads();
     filler.request(stage.previous());
-    if (first_row >= item.rows()) continue;
+    if (first_row >= work.rows()) continue;
     const TileSlice k(stage.k(), slice * kSliceDepth);
     const TileSlice v(stage.v(), slice * kSliceColumns);
 
-    Scores scores;
-    scores.clear();
-    if constexpr (kQuantized) {
-      multiply_add_keys(scores, q, k);
-    } else {
-      multiply_add<kSliceDepth>(scores, q, right_transposed(k));
-    }
+    Scores scores = multiply_keys<kTileKeys>(q, k);
     sum_over_team(scores, warp);
-    float scales[Scores::kLaneColumns];
-    if constexpr (kQuantized) {
-      load_by_column(scales, stage.k_scales());
-      Scores::each([&](int r, int c) { scores.at(r, c) *= scales[c]; });
-    }
+    if constexpr (kQuantized) apply_key_scales(scores, stage.k_scales());
     weights.update(scores, first, stage.keys(), [&](const auto& factor) { output.scale_rows(factor); });
-    if constexpr (kQuantized) {
-      load_by_column(scales, stage.v_scales());
-      weights.scale(scores, scales, output);
-      multiply_add_values(output, Fragments(scores), v);
-    } else {
-      multiply_add<kTileKeys>(output, Fragments(scores), right(v));
-    }
+    if constexpr (kQuantized) weights.scale(scores, stage.v_scales(), output);
+    multiply_add_values(output, Fragments(scores), v);
 
     const int next = first + kTileKeys;
-    if (folds && (next >= item.walk.end || u32(next - item.origin) % kStretchKeys == 0)) {
-      folded.add(weights.finish(), output, item.args.params.problem);
+    if (folds && (next >= work.walk.end || u32(next - work.origin) % kFixedSplitKeys == 0)) {
+      folded.add(weights.finish(), output, work.args.params.problem);
       output.clear();
     }
   }
-  LaneEnds ends = weights.finish();
+  LaneResults results = weights.finish();
   if (folds) {
-    ends = folded.ends;
+    results = folded.results;
     output = folded.sums;
   }
-  store_output(item, ends, output, first_row, slice * kSliceColumns);
-  __syncthreads();  // The next item reuses the ring.
+  store_output(work, results, output, first_row, slice * kSliceColumns);
+  __syncthreads();  // The next work tile reuses the ring.
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM) wide_mma(const WideArguments args) {
   pdl_wait();
-  for_each_item(args, [](const Item& item) { attend(item); });
+  for_each_work_tile(args, [](const WorkTile& work) { attend(work); });
 }
 
 }  // namespace ad

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention/quantized_mma.cuh"
-#include "wide/item.cuh"
+#include "wide/work_tile.cuh"
 
 namespace ad {
 
@@ -14,7 +14,7 @@ constexpr int kRowLanes = 8, kLineValues = kRowLanes * kChunkBytes / sizeof(KvEl
 // Stands for an entry that names no visible key. Masks and biases end before it.
 constexpr int kNoKey = kFar;
 
-// Both tiles are whole lines wide. With kLatent they are one and the same.
+// Both tiles are a whole number of cache lines wide. With kLatent they are the same buffer.
 template <class KeyTile, class ValueTile>
 struct RingStage {
   static_assert(kStages >= 2 && KeyTile::kWidth % kLineValues == 0 && ValueTile::kWidth % kLineValues == 0);
@@ -22,16 +22,16 @@ struct RingStage {
   static constexpr int kTileBytes = KeyTile::kBytes + (kLatent ? 0 : ValueTile::kBytes);
   static constexpr int kListBytes = kListed ? kTileKeys * sizeof(int) : 0;
   static constexpr int kScaleBytes = kQuantized ? kTileKeys * sizeof(float) : 0;
-  static constexpr int kNoteBytes = kListBytes + 2 * kScaleBytes;
-  static constexpr int kRingBytes = kStages * (kTileBytes + kNoteBytes);
+  static constexpr int kPerKeyBytes = kListBytes + 2 * kScaleBytes;
+  static constexpr int kRingBytes = kStages * (kTileBytes + kPerKeyBytes);
 
   u32 ring;
   int index = 0;
 
   DEVICE KeyTile k() const { return {ring + index * kTileBytes}; }
   DEVICE ValueTile v() const { return {kLatent ? k().base : k().end()}; }
-  // A word for each key. They lie behind all tiles, which so stay aligned.
-  DEVICE u32 keys() const { return ring + kStages * kTileBytes + index * kNoteBytes; }
+  // These have a word for each key. They come after all the tiles, to keep those aligned.
+  DEVICE u32 keys() const { return ring + kStages * kTileBytes + index * kPerKeyBytes; }
   DEVICE u32 k_scales() const { return keys() + kListBytes; }
   DEVICE u32 v_scales() const { return k_scales() + kScaleBytes; }
 
@@ -43,12 +43,12 @@ struct RingStage {
 template <class Stage, int kCopiers>
 class RingFiller {
  public:
-  DEVICE explicit RingFiller(const Item& item)
-      : item_(item), p_(item.args.params), seen_(item.seen()), first_(item.start()) {
+  DEVICE explicit RingFiller(const WorkTile& work)
+      : work_(work), p_(work.args.params), seen_(work.seen()), first_(work.start()) {
     if constexpr (kListed) {
-      const ScoreStrides& s = item.lists->strides;
-      list_ = item.sequence.batch * s.batch + item.kv_head * s.head +
-              (item.sequence.q_first + item.query(0)) * s.query;
+      const ScoreStrides& s = work.lists->strides;
+      list_ = work.sequence.batch * s.batch + work.kv_head * s.head +
+              (work.sequence.q_first + work.query(0)) * s.query;
       read_entry(first_);
     }
     look_ahead();
@@ -60,14 +60,14 @@ class RingFiller {
     copy(stage);
   }
 
-  // The same in two steps, of which the first needs no free stage.
+  // request() in two steps, of which the first needs no free stage.
   DEVICE void locate() {
-    has_tile_ = first_ < item_.walk.end;
+    has_tile_ = first_ < work_.walk.end;
     if (!has_tile_) return;
     located_key_ = key_;
     located_ = checked(p_.problem, place_);
     first_ += kTileKeys;
-    look_ahead();  // Loads come back in order, so these go ahead of the copies.
+    look_ahead();  // Loads return in order, so these are issued before the copies.
     valid_ = __ballot_sync(kAllLanes, located_key_ != kNoKey);
     share_rows(key_rows_, keys());
     if constexpr (!kLatent) share_rows(value_rows_, values());
@@ -102,18 +102,18 @@ class RingFiller {
 
   using OwnRows = const KvElement * [ceil_div(kTileKeys, kRowsAtOnce)];
 
-  DEVICE KeySource keys() const { return {p_, item_.sequence, item_.kv_head}; }
-  DEVICE ValueSource values() const { return {p_, item_.sequence, item_.kv_head}; }
+  DEVICE KeySource keys() const { return {p_, work_.sequence, work_.kv_head}; }
+  DEVICE ValueSource values() const { return {p_, work_.sequence, work_.kv_head}; }
   static DEVICE u32 thread() { return threadIdx.x % kCopiers; }
   // The row that this thread looks up, which is one of those that it copies.
   static DEVICE int own_row() { return thread() / kRowLanes + thread() % kRowLanes * kRowsAtOnce; }
   DEVICE bool has_own_row(int first) const {
-    return own_row() < kTileKeys && item_.walk.contains(first + own_row());
+    return own_row() < kTileKeys && work_.walk.contains(first + own_row());
   }
 
-  // By words, so that nothing waits for the loads before look_ahead() does.
+  // It loads 32-bit words, whatever the dtype, so that nothing waits for them before look_ahead() does.
   DEVICE void read_entry(int first) {
-    const KeyLists& lists = *item_.lists;
+    const KeyLists& lists = *work_.lists;
     const i64 entry = list_ + (first + own_row()) * lists.strides.key;
     const u32* word = static_cast<const u32*>(lists.indices) + (lists.dtype == kInt64 ? 2 * entry : entry);
     entry_ = load_or_zero<sizeof(u32)>(word, has_own_row(first));
@@ -124,7 +124,7 @@ class RingFiller {
     const int key = kListed ? entry_ : first_ + own_row();
     const bool valid = has_own_row(first_) && high_word_ == 0 && seen_.contains(key);
     key_ = valid ? key : kNoKey;
-    place_ = unchecked_place(p_, item_.sequence, valid ? key : 0, valid);
+    place_ = unchecked_place(p_, work_.sequence, valid ? key : 0, valid);
     if constexpr (kListed) read_entry(first_ + kTileKeys);
   }
 
@@ -158,20 +158,20 @@ class RingFiller {
     });
   }
 
-  const Item& item_;
+  const WorkTile& work_;
   const Params& p_;
   const Span seen_;
   i64 list_ = 0;  // Where the query's list begins.
-  // Of the tile that has been located. valid_ has a bit for each lane's key.
+  // These describe the tile that has been located. valid_ has a bit for each lane's key.
   bool has_tile_;
   int located_key_;
   KeyPlace located_;
   u32 valid_;
   OwnRows key_rows_, value_rows_;
-  // Of the next: where it begins in the walk, and this thread's key and its place.
+  // These describe the next tile: where it begins in the walk, and this thread's key and its place.
   int first_, key_;
   KeyPlace place_;
-  int entry_ = 0, high_word_ = 0;  // This thread's in the tile after the next.
+  int entry_ = 0, high_word_ = 0;  // This thread's list entry in the tile after the next.
 };
 
 }  // namespace ad

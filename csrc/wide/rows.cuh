@@ -1,35 +1,35 @@
-// What the wide kernels do to a warp's 16 rows between their two products, and after the last.
+// The softmax and the epilogue of the wide kernels, for a warp's 16 rows.
 #pragma once
 
 #include "attention/dropout.cuh"
 #include "attention/group_rows.cuh"
+#include "wide/fixed_splits.cuh"
 #include "wide/ring.cuh"
-#include "wide/stretches.cuh"
 
 namespace ad {
 
 using Scores = Accumulator<Mma::kRows, kTileKeys>;
 
 // What it takes to turn a row's sums of weighted values into its output.
-struct RowEnd {
+struct RowResult {
   RowSoftmax softmax;
   float excess = 0;  // As in PartialRow.
-  float unit = 1;    // Of the sums.
+  float unit = 1;    // The factor that the sums still lack.
 
-  // The same with weights of exactly exp(score - reference), as parts are saved.
-  DEVICE RowEnd exact() const {
+  // The same with weights of exactly exp(score - row_max), as the workspace holds them.
+  DEVICE RowResult exact() const {
     const float factor = fast_exp2(-excess);
-    return {{softmax.reference, softmax.sum * factor}, 0, unit * factor};
+    return {{softmax.row_max, softmax.sum * factor}, 0, unit * factor};
   }
 };
-using LaneEnds = Vector<RowEnd, Scores::kLaneRows>;
+using LaneResults = Vector<RowResult, Scores::kLaneRows>;
 
 // The online softmax of the rows from `first_row` on.
 class RowWeights {
  public:
-  DEVICE RowWeights(const Item& item, int first_row)
-      : item_(item),
-        p_(item.args.params),
+  DEVICE RowWeights(const WorkTile& work, int first_row)
+      : work_(work),
+        p_(work.args.params),
         first_row_(first_row),
         seen_by_both_(row(0).keys.within(row(1).keys)),
         softmax_(p_.problem) {}
@@ -50,7 +50,7 @@ class RowWeights {
       Scores::each(
           [&](int r, int c) { scores.at(r, c) = keys[c] == kNoKey ? -infinity() : scores.at(r, c); });
     } else if (!ScoreMod<>::kIsIdentity || __any_sync(kAllLanes, at_edge)) {
-      each_of_group<Scores>(p_, item_, first_row_, index,
+      each_of_group<Scores>(p_, work_, first_row_, index,
                             [&](int r, int c, const auto& mod, ScoreIndex at, Span seen) {
                               scores.at(r, c) = mod(scores.at(r, c), at, seen);
                             });
@@ -60,9 +60,11 @@ class RowWeights {
   }
 
   // Multiplies the weights by the scales of 8-bit values, as ValueUnit does. Here each row has a unit of its
-  // own, from the keys that it sees, so that no other row's keys change its bits.
+  // own, from the keys that it sees, so that its result is bitwise independent of the other rows.
   template <class Output>
-  DEVICE void scale(Scores& weights, const float (&scales)[Scores::kLaneColumns], Output& output) {
+  DEVICE void scale(Scores& weights, u32 address, Output& output) {
+    float scales[Scores::kLaneColumns];
+    load_by_column(scales, address);
     if constexpr (kHasUnits) {
       float largest[] = {unit_[0], unit_[1]}, factor[Scores::kLaneRows];
       Scores::each(
@@ -82,31 +84,31 @@ class RowWeights {
     });
   }
 
-  // Also starts afresh.
-  DEVICE LaneEnds finish() {
-    LaneEnds ends;
+  // It also resets the softmax.
+  DEVICE LaneResults finish() {
+    LaneResults results;
 #pragma unroll
     for (int r = 0; r < Scores::kLaneRows; ++r) {
       const RowSoftmax row = softmax_.whole_row(r);
-      ends.at[r] = {row, row.rounding(exponent_scale(p_.problem)),
-                    unit_[r] * (kHasDropout ? p_.problem.dropout_scale : 1)};
+      results.at[r] = {row, row.rounding(exponent_scale(p_.problem)),
+                       unit_[r] * (kHasDropout ? p_.problem.dropout_scale : 1)};
       unit_[r] = kFirstUnit;
     }
     softmax_.reset();
-    return ends;
+    return results;
   }
 
  private:
   static constexpr bool kHasUnits = kQuantized && kSame<Element, Half>;
   static constexpr float kFirstUnit = kHasUnits ? 0x1p-100f : 1;
 
-  DEVICE ItemRow row(int r) const { return item_.row(first_row_ + lane_row(r)); }
+  DEVICE WorkRow row(int r) const { return work_.row(first_row_ + lane_row(r)); }
 
   template <class Index>
   DEVICE void drop(Scores& weights, Index index) const {
 #pragma unroll
     for (int r = 0; r < Scores::kLaneRows; ++r) {
-      const ItemRow own = row(r);
+      const WorkRow own = row(r);
       const Dropout dropout(p_, own.sequence, own.head);
 #pragma unroll
       for (int c = 0; c < Scores::kLaneColumns; ++c) {
@@ -115,10 +117,10 @@ class RowWeights {
     }
   }
 
-  const Item& item_;
+  const WorkTile& work_;
   const Params& p_;
   const int first_row_;
-  const Span seen_by_both_;  // Of this lane's rows.
+  const Span seen_by_both_;  // The keys that both of this lane's rows see.
   OnlineSoftmax<Scores, kInvariant> softmax_;
   float unit_[Scores::kLaneRows] = {kFirstUnit, kFirstUnit};
 };
@@ -135,21 +137,21 @@ DEVICE void each_pair(const Output& output, int r, int first_column, float facto
   }
 }
 
-// The epilogue. It writes a warp's part of the output, or saves it for the kernel that joins the parts.
+// The epilogue. It writes a warp's slice of the output, or saves it for the combine kernel.
 template <class Output>
-DEVICE void store_output(const Item& item, const LaneEnds& ends, const Output& output, int first_row,
-                         int first_column) {
-  const SplitArguments& args = item.args;
+DEVICE void store_output(const WorkTile& work, const LaneResults& results, const Output& output,
+                         int first_row, int first_column) {
+  const SplitArguments& args = work.args;
   const Problem& s = args.params.problem;
   const bool saves_softmax = first_column == 0 && lane_column() == 0;
-  if (item.is_last) pdl_launch_dependents();
+  if (work.is_last) pdl_launch_dependents();
 #pragma unroll
   for (int r = 0; r < Scores::kLaneRows; ++r) {
-    const ItemRow row = item.row(first_row + lane_row(r));
+    const WorkRow row = work.row(first_row + lane_row(r));
     if (!row.exists) continue;
-    if (item.is_whole) {
+    if (work.is_unsplit) {
       const Sequence& sequence = row.sequence;
-      const RowEnd& end = ends.at[r];
+      const RowResult& end = results.at[r];
       const RowTotals totals = end.softmax.finish(s, load_sink(args.params, row.head), end.excess);
       const int token = sequence.q_first + row.query;
       if (saves_softmax) totals.save(args.outputs, s, sequence.batch, row.head, token);
@@ -164,9 +166,9 @@ DEVICE void store_output(const Item& item, const LaneEnds& ends, const Output& o
           output, r, first_column, totals.normalizer * end.unit,
           [&](int column, float left, float right) { saved.save_residuals(token, column, left, right); });
     } else {
-      const RowEnd end = ends.at[r].exact();
-      if (saves_softmax) *partial_softmax(args.split, item.slot(row)) = end.softmax;
-      float* sums = partial_sums(args.split, item.slot(row));
+      const RowResult end = results.at[r].exact();
+      if (saves_softmax) *partial_softmax(args.split, work.slot(row)) = end.softmax;
+      float* sums = partial_sums(args.split, work.slot(row));
       each_pair(output, r, first_column, end.unit, [&](int column, float left, float right) {
         *reinterpret_cast<Vector<float, 2>*>(sums + column) = {{left, right}};
       });

@@ -26,12 +26,13 @@ using Output = GroupAccumulator<kHalfColumns>;
 // The last has one for each stage, since the scorer may free the next before the copier has waited.
 enum NamedBarrier { kLanded = 1, kHandedOver, kFreed };
 
-// What each of the scorer's threads leaves for its twin: after each tile, and in the end.
+// What each scorer thread passes to the matching copier thread: P after each tile, and the statistics at the
+// end.
 struct HandOver {
   static constexpr int kBlocks = kTileKeys / Mma::kDepth;
   union {
     Chunk weights[kBlocks][kWarpgroupThreads];
-    LaneEnds ends[kWarpgroupThreads];
+    LaneResults results[kWarpgroupThreads];
   };
   Factors factors[kWarpgroupThreads];
 };
@@ -44,33 +45,33 @@ DEVICE int group_thread() { return threadIdx.x % kWarpgroupThreads; }
 DEVICE int warp_row() { return group_thread() / kWarpSize * Mma::kRows; }
 
 // Rows that do not exist are zeros.
-DEVICE void load_queries(const Item& item) {
+DEVICE void load_queries(const WorkTile& work) {
   using Stored = SharedTile<kRows, QueryTile::kWidth>;
-  const Params& p = item.args.params;
+  const Params& p = work.args.params;
   for_own_rows<Stored, kWarpgroupThreads>(group_thread(), [&](int row, int chunk, int step) {
-    const ItemRow own = item.row(row + step);
+    const WorkRow own = work.row(row + step);
     const Element* start = own.sequence.q_rows<const Element>(p.in.q, p.problem.q, own.head)[own.query];
     copy_row<kHeadDim, Stored>(query_tile(), row, chunk, step, opaque(start + chunk * kChunkElements),
                                own.exists);
   });
   Copy::commit();
   Copy::wait();
-  publish_shared();
+  fence_proxy_async();
 }
 
 DEVICE void start_values(Output& output, Weights& weights, const Stage& stage, int first_column) {
-  pin(output);
+  fence_operand(output);
   start_product<kTileKeys>(output, weights, by_depth(stage.v(), first_column), true);
 }
 
-DEVICE void run_scorer(const Item& item) {
-  load_queries(item);
-  RowWeights softmax(item, warp_row());
+DEVICE void run_scorer(const WorkTile& work) {
+  load_queries(work);
+  RowWeights softmax(work, warp_row());
   Output output;
   output.clear();
 
   Stage stage = first_stage();
-  for (int first = item.start(); first < item.walk.end; first += kTileKeys, stage = stage.next()) {
+  for (int first = work.start(); first < work.walk.end; first += kTileKeys, stage = stage.next()) {
     sync_named(kLanded, kThreads);
     Scores scores;
     start_product<kDepth>(scores, by_outer(query_tile()), by_outer(stage.k()));
@@ -97,23 +98,23 @@ DEVICE void run_scorer(const Item& item) {
     arrive_named(kFreed + stage.index, kThreads);
   }
 
-  const LaneEnds ends = softmax.finish();
+  const LaneResults results = softmax.finish();
   sync_named(kLanded, kThreads);
-  hand_over().ends[group_thread()] = ends;
+  hand_over().results[group_thread()] = results;
   arrive_named(kHandedOver, kThreads);
-  store_output(item, ends, output, warp_row(), 0);
+  store_output(work, results, output, warp_row(), 0);
 }
 
-// It also tells the scorer that the hand-over has been read. After the last tile, it says only that.
+// Tells the scorer that the next tile, if any, has landed, and that the hand-over has been read.
 template <int kPending>
 DEVICE void announce_tile() {
   Copy::wait<kPending>();
-  publish_shared();
+  fence_proxy_async();
   arrive_named(kLanded, kThreads);
 }
 
-DEVICE void run_copier(const Item& item) {
-  RingFiller<Stage, kWarpgroupThreads> filler(item);
+DEVICE void run_copier(const WorkTile& work) {
+  RingFiller<Stage, kWarpgroupThreads> filler(work);
   Stage stage = first_stage();
 #pragma unroll 1
   for (int ahead = 0; ahead < kStages; ++ahead) filler.request({stage.ring, ahead});
@@ -121,7 +122,7 @@ DEVICE void run_copier(const Item& item) {
   output.clear();
   announce_tile<kStages - 1>();
 
-  for (int first = item.start(); first < item.walk.end; first += kTileKeys, stage = stage.next()) {
+  for (int first = work.start(); first < work.walk.end; first += kTileKeys, stage = stage.next()) {
     if constexpr (kListed) filler.prefetch();
     filler.locate();
     sync_named(kHandedOver, kThreads);
@@ -142,14 +143,14 @@ DEVICE void run_copier(const Item& item) {
   }
 
   sync_named(kHandedOver, kThreads);
-  const LaneEnds ends = hand_over().ends[group_thread()];
-  store_output(item, ends, output, warp_row(), kHalfColumns);
+  const LaneResults results = hand_over().results[group_thread()];
+  store_output(work, results, output, warp_row(), kHalfColumns);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) wide_wgmma(const WideArguments args) {
   pdl_wait();
   const bool scores = warp_index() < kWarpgroupThreads / kWarpSize;
-  for_each_item(args, [&](const Item& item) { scores ? run_scorer(item) : run_copier(item); });
+  for_each_work_tile(args, [&](const WorkTile& work) { scores ? run_scorer(work) : run_copier(work); });
 }
 
 }  // namespace ad

@@ -13,7 +13,7 @@ inline Chunk load_chunk_or_zero(const void* source, bool valid) {
 inline void sync_named(int id, int threads) { machine::meet(machine::block_barriers[id], threads); }
 
 template <bool kTranspose>
-__attribute__((noinline)) void load_matrices(u32 (&r)[4], u32 address) {
+__attribute__((noinline)) void ldmatrix(u32 (&r)[4], u32 address) {
   const machine::Exchange& rows = machine::exchange(machine::shared_bytes(address, 16, 16), 16);
   const int g = lane_index() / 4, t = lane_index() % 4;
   for (int i = 0; i < 4; ++i) {

@@ -50,7 +50,7 @@ inline u32 float8_to_halves(u16 pair) {
   return to_half(to_float(Float8{u8(pair)})).bits | u32(to_half(to_float(Float8{u8(pair >> 8)})).bits) << 16;
 }
 
-__attribute__((noinline)) inline void store_matrices(u32 row_address, const u32 (&r)[4]) {
+__attribute__((noinline)) inline void stmatrix(u32 row_address, const u32 (&r)[4]) {
   const machine::Exchange& lanes = machine::exchange(r, sizeof r);
   for (int t = 0; t < 4; ++t) {
     shared_at<Chunk>(row_address).word[t] =
@@ -201,12 +201,12 @@ u32 fma_pair(u32 a, u32 b, u32 c) {
 }
 
 // Blocks run one at a time, so a wait for a later one is a deadlock, as on a GPU with room for one block.
-inline void await_count(const u32* count, u32 least) {
+inline void semaphore_wait(const u32* count, u32 least) {
   while (*static_cast<const volatile u32*>(count) < least) machine::yield();
   machine::progressed = true;
 }
 
-inline void raise_count(u32* count) {
+inline void semaphore_release(u32* count) {
   ++*count;
   machine::progressed = true;
 }

@@ -121,9 +121,9 @@ inline void tma_load_bytes(u32 destination, const void* source, u32 bytes, u32 b
 }
 
 inline void prefetch_map(const void*) {}
-inline void publish_shared() {}
+inline void fence_proxy_async() {}
 inline void arrive_named(int id, int threads) { machine::arrive(machine::block_barriers[id], threads); }
-inline bool is_elected() { return __shfl_sync(kAllLanes, 0, 0) == lane_index(); }
+inline bool elect_one() { return __shfl_sync(kAllLanes, 0, 0) == lane_index(); }
 
 template <int kCount>
 void shrink_registers() {}

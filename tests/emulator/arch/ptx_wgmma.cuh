@@ -96,11 +96,11 @@ __attribute__((noinline)) inline void execute(PendingProduct& product) {
   }
 }
 
-inline void begin_products() {}
-inline void commit_products() { ++product_queues[threadIdx.x].committed; }
+inline void wgmma_fence() {}
+inline void wgmma_commit() { ++product_queues[threadIdx.x].committed; }
 
 template <int kPending>
-__attribute__((noinline)) void wait_products() {
+__attribute__((noinline)) void wgmma_wait() {
   ProductQueue& queue = product_queues[threadIdx.x];
   u32 kept = 0;
   for (u32 i = 0; i < machine::self().products; ++i) {
@@ -113,9 +113,9 @@ __attribute__((noinline)) void wait_products() {
   machine::self().products = kept;
 }
 
-inline void pin(float&) {}
-inline void pin(int&) {}
-inline void pin(u32&) {}
+inline void fence_operand(float&) {}
+inline void fence_operand(int&) {}
+inline void fence_operand(u32&) {}
 
 inline PendingProduct& enqueue(void* sum, int blocks, u64 b, bool add) {
   ProductQueue& queue = product_queues[threadIdx.x];

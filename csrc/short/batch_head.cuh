@@ -1,5 +1,5 @@
-// In the kernels for short sequences, a block holds all the queries and keys of one head of one sequence,
-// which is an item, and goes through every gridDim.x-th item.
+// The kernels for short sequences are persistent. A block holds all the queries and keys of one head of one
+// sequence, and goes through every gridDim.x-th such batch head.
 #pragma once
 
 #include "arch/mma.cuh"
@@ -9,7 +9,6 @@ namespace ad {
 
 // Queries and keys are padded to the same length, which keeps the variants few.
 constexpr int kWarpRows = Mma::kRows, kLength = kWarps * kWarpRows;
-constexpr bool kRagged = kMayHaveBounds;  // Tensors say which keys a sequence sees.
 
 // The rows of a tile that belong to the warp whose first is `first`.
 template <class Tile>
@@ -19,26 +18,26 @@ DEVICE SharedTile<kWarpRows, Tile::kWidth> warp_rows(const Tile& tile, int first
 
 // Heads are numbered fastest. So blocks that run together read neighbouring memory, and in a grid that is a
 // multiple of the heads, a block stays on one head.
-struct Item {
+struct BatchHead {
   Sequence sequence;
   int head;
 
-  DEVICE explicit Item(const Params& p)
+  DEVICE explicit BatchHead(const Params& p)
       : sequence(p, blockIdx.x / p.problem.heads), head(blockIdx.x % p.problem.heads) {}
 
   DEVICE bool exists(const Params& p) const { return sequence.index < p.problem.batch; }
 
-  DEVICE Item next(const Params& p) const {
+  DEVICE BatchHead next(const Params& p) const {
     const int heads = p.problem.heads;
-    Item item = *this;
-    item.head += gridDim.x % heads;
-    const bool wraps = item.head >= heads;
-    if (wraps) item.head -= heads;
+    BatchHead work = *this;
+    work.head += gridDim.x % heads;
+    const bool wraps = work.head >= heads;
+    if (wraps) work.head -= heads;
     const int batch = sequence.index + gridDim.x / heads + wraps;
     // Where sequences are all alike, what follows from their bounds is computed once, outside the loop.
-    if constexpr (kRagged) item.sequence = Sequence(p, batch);
-    if constexpr (!kRagged) item.sequence.index = item.sequence.batch = batch;
-    return item;
+    if constexpr (kMayHaveBounds) work.sequence = Sequence(p, batch);
+    if constexpr (!kMayHaveBounds) work.sequence.index = work.sequence.batch = batch;
+    return work;
   }
 
   // Its rows of an input that is shaped like q, or like k.
