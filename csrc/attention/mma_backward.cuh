@@ -191,7 +191,9 @@ class QuerySums {
 #pragma unroll
     for (int m = 0; m < Part::kRows / 16; ++m) {
       const int row = first_row + m * 16;
-      float* const start = value_ + row * kHeadDim;
+      float* start = value_ + row * kHeadDim;
+      // Otherwise the compiler keeps so many addresses in registers that head dim 512 spills 392 bytes.
+      if constexpr (kHeadDim > 256) start = opaque(start);
       // The votes let the compiler see uniform branches.
       if (__all_sync(kAllLanes, row + 16 <= rows_)) {
         constexpr int kRun = kVectorAtomics ? 4 : 1;

@@ -277,25 +277,25 @@ class Consumer {
     auto rows = sequence.q_rows<Element>(args_.outputs.out, args_.outputs.strides, head_of(work), first);
     if constexpr (kSliced) rows.first += args_.first_column;
     values_.complete(output_, {args_, work}, sums_);
+    // O is scaled in place. It stays live for the next wgmma, so a scaled copy of a wide O would spill.
+    output_.scale_rows(factors_);
     if constexpr (kSharedEpilogue) {
-      output_.scale_rows(factors_);
       store_rows(output_, staging(), rows, sequence.q_len - first, kValueDim);
-      save_residuals(work, {1, 1});
     } else {
-      store_scaled_rows(output_, factors_, rows, sequence.q_len - first, kValueDim);
-      save_residuals(work, factors_);
+      store_scaled_rows(output_, {1, 1}, rows, sequence.q_len - first, kValueDim);
     }
+    save_residuals(work);
   }
 
-  DEVICE void save_residuals(const WorkTile& work, const float (&factor)[Softmax::kLaneRows]) const {
+  DEVICE void save_residuals(const WorkTile& work) const {
     if (kInt8Keys || !args_.outputs.saved.has_residuals) return;
     const Sequence& sequence = work.sequence;
     const SavedRows saved(args_.outputs.saved, p_.problem, sequence.batch, head_of(work));
     const int first = sequence.q_first + first_query(work), rows = sequence.q_len - first_query(work);
     if constexpr (kSliced) {
-      saved.save_residuals_in_pairs(output_, factor, first, rows, args_.first_column, kValueDim);
+      saved.save_residuals_in_pairs(output_, {1, 1}, first, rows, args_.first_column, kValueDim);
     } else {
-      saved.save_residuals(output_, factor, first, rows);
+      saved.save_residuals(output_, {1, 1}, first, rows);
     }
   }
 
