@@ -3,13 +3,14 @@
 from attn_dispatch._contract import log
 from attn_dispatch._contract.append import Append, Step, is_per_token
 from attn_dispatch._contract.arguments import CAPTURED, Gradients, Options, Tensors
-from attn_dispatch._contract.call import FEATURES, Call, describe
+from attn_dispatch._contract.call import FEATURES, PERMISSIONS, Call, describe
 from attn_dispatch._contract.device import OLD_GPU_CURE, Device
-from attn_dispatch._contract.errors import AttnDispatchError
+from attn_dispatch._contract.errors import AttnDispatchError, UnsupportedError
 from attn_dispatch._contract.expression import TIES, Expression, Node, call_operator, sources
 from attn_dispatch._contract.key_mean import key_mean
 from attn_dispatch._contract.layout import (
     Blank,
+    Form,
     dense_strides,
     empty_dense,
     is_aligned,
@@ -30,4 +31,5 @@ from attn_dispatch._selection.backend import (
     Support,
     TangentPlan,
 )
+from attn_dispatch._selection.pins import KernelConfig, Pin, pinned_config, pinned_family
 from attn_dispatch._selection.settings import get_config

@@ -9,13 +9,12 @@ products whatever the call's size. "Error" is the relative L1 distance from exac
 import argparse
 import contextlib
 from pydoc_data.topics import topics
-from unittest import mock
 
 import torch
 import transformers
 
 from attn_dispatch import attention
-from attn_dispatch.backends.flash import eight_bit
+from attn_dispatch._selection.pins import pin
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 # In two channels each of K and V.
@@ -87,7 +86,7 @@ def main():
         emulation = emulating("flash", arguments.emulate)
     elif not torch.cuda.is_available():
         parser.error("needs a CUDA GPU, or --emulate")
-    with emulation, mock.patch.object(eight_bit, "gains", return_value=True):
+    with emulation, pin("attention/quantize"):
         report_random(device, backend)
         for name in arguments.models:
             report(name, arguments.rows, arguments.tokens, device, backend)

@@ -19,7 +19,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
-from unittest import mock
 
 import psutil
 import torch
@@ -27,8 +26,8 @@ import torch
 from attn_dispatch import attention, explain, quantize_kv, stats
 from attn_dispatch._contract.reference import run
 from attn_dispatch._contract.tolerance import judge
-from attn_dispatch.backends.flash import eight_bit
-from attn_dispatch.backends.flash.wide import prefix
+from attn_dispatch._selection.pins import pin
+from attn_dispatch.backends.flash.wide.tiles import can_share_prefix
 
 ROUNDS, SETTLING_ROUNDS = 10, 3  # Bounded caches fill during the first rounds.
 BATCH, HEADS, PAGE = 4, 4, 16
@@ -223,13 +222,9 @@ def memory(streams, host_for_checks):
     return {name: size / 2**20 for name, size in zip(ALLOWED_GROWTH, sizes, strict=False)}
 
 
-def at_any_size(call):
-    """Stand in for the rule that keeps 8-bit products from calls this short. A mock would keep every call."""
-    return True
-
-
-@mock.patch.object(eight_bit, "gains", at_any_size)
-@mock.patch.object(prefix, "LEAST_SPARED_KEYS", 0)  # They are too short for that kernel too.
+# Its calls are too short to be given these kernels.
+@pin("attention/quantize")
+@pin("wide/* division=prefix", when=can_share_prefix)
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=100_000)

@@ -7,14 +7,12 @@ Without torch's caching allocator, each tensor is an allocation of its own, whos
 """
 
 import argparse
-from unittest import mock
+import contextlib
 
 import torch
 
 import attn_dispatch
-from attn_dispatch.backends.flash import eight_bit
-from attn_dispatch.backends.flash.sm90 import scope, widened
-from attn_dispatch.backends.flash.wide import prefix
+from attn_dispatch._selection.pins import pin
 
 from .contract.test_cache_prefill import LAYOUTS, prefill
 from .contract.test_decoding import CASES, CHUNKS
@@ -24,6 +22,7 @@ from .kernels.test_biases_and_masks import padded
 from .kernels.test_eight_bit import OPTIONS_IN_8_BITS
 from .support.cases import OPTION_SETS, case
 from .support.mixes import COVER
+from .support.pins import any_prefix_shared, eight_bits_at_any_size
 from .support.targets import moved
 
 
@@ -43,8 +42,9 @@ def main():
     options = parser.parse_args()
     index, count = options.part
     attn_dispatch.configure(arch=options.arch)
-    eight_bit.gains = lambda call: True
-    scope.too_small_for_dropout = lambda call: None
+    pins = contextlib.ExitStack()
+    pins.enter_context(eight_bits_at_any_size())
+    pins.enter_context(pin("sm90/forward", when=lambda call: call.dropout_p and call.q_len > 64))
     for option_set in [*OPTION_SETS, *COVER, *OPTIONS_IN_8_BITS][index::count]:
         with attn_dispatch.configure(**option_set.settings):
             for seed in range(2):
@@ -59,13 +59,13 @@ def main():
         run(padded(length, dim), options.backend)
     for layout in LAYOUTS[index::count]:
         run(prefill(*layout), options.backend)
-        with mock.patch.object(widened, "pays", return_value=True):
+        with pin("sm90/forward dequantizes_first=true"):
             run(prefill(*layout) | {"scale": 0.1}, options.backend)
     for arguments in [*(make() for make in wide.IN_STRIPS.values()), *wide.wild_training_calls()][
         index::count
     ]:
         run(arguments, options.backend)
-    prefix.LEAST_SPARED_KEYS = 0
+    pins.enter_context(any_prefix_shared())
     made = [make() for cases in (wide.LATENT, wide.PREFIXED, wide.TRAINING) for make in cases.values()]
     for arguments in [*made, *wide.wild_calls()][index::count]:
         run(arguments, options.backend)

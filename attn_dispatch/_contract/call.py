@@ -10,7 +10,7 @@ from torch import Tensor
 from .arguments import ARGUMENTS, FIRST_CAPTURED, Options, Tensors, trained_names
 from .device import Device
 from .expression import Expression, parse
-from .layout import dense_strides
+from .layout import Form, dense_strides
 
 # What a call can ask for, and a backend can offer. The text completes "does not support ...".
 FEATURES = {
@@ -90,6 +90,7 @@ class Call:
     kv_heads: int
     q_len: int  # When packed, a bound on one sequence's length.
     kv_len: int  # Likewise; when paged, the keys that one row of block_table can hold.
+    k_rows: int  # The length axis of k: all tokens when packed, and a page when paged.
     head_dim: int
     value_dim: int
     scale: float
@@ -118,6 +119,14 @@ class Call:
         return Kind(
             self.device, self.dtype, self.head_dim, self.value_dim, self.training, self.features, others
         )
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a key head."""
+        return self.heads // self.kv_heads
+
+    def copy(self) -> "Call":
+        return Call(*_field_values(self))  # dataclasses.replace takes several times as long.
 
     @property
     def needs_lse(self) -> bool:
@@ -171,17 +180,12 @@ def describe(
     precision: str = "exact",
 ) -> Call:
     """Describe a valid call whose tensors are in canonical layout."""
-    batch, heads, q_len, head_dim = t.q.shape
-    _, kv_heads, kv_len, value_dim = t.v.shape
-    out_shape = (batch, heads, q_len, value_dim)
+    batch, heads, q_rows, head_dim = t.q.shape
+    _, kv_heads, k_rows, value_dim = t.v.shape
+    out_shape = (batch, heads, q_rows, value_dim)
     if t.cu_seqlens_q is not None:
         batch = t.cu_seqlens_q.shape[0] - 1
-        q_len = _bounded(q_len, options.max_seqlen_q)
-    if t.cu_seqlens_k is not None:
-        kv_len = _bounded(kv_len, options.max_seqlen_k)
-    if t.block_table is not None:
-        kv_len *= t.block_table.shape[1]
-
+    q_len, kv_len = _lengths(t, options, q_rows, k_rows)
     q_offset, left, right, positional = _positions(t, options, q_len, kv_len)
     scale = head_dim**-0.5 if options.scale is None else float(options.scale)
     softcap = max(options.softcap, _TINY) if options.softcap and options.softcap < 1 / _TINY else 0.0
@@ -218,6 +222,7 @@ def describe(
         kv_heads=kv_heads,
         q_len=q_len,
         kv_len=kv_len,
+        k_rows=k_rows,
         head_dim=head_dim,
         value_dim=value_dim,
         scale=scale,
@@ -259,17 +264,28 @@ def _other_operations(score_mod: Expression | None, mask_mod: Expression | None)
 _field_values = operator.attrgetter(*(field.name for field in fields(Call)))
 
 
-def with_key_length(call: Call, t: Tensors, options: Options, kv_len: int) -> Call | None:
-    """Describe a dense call that differs from `call` in its length and q_offset, unless its kind does too."""
-    q_offset, left, right, positional = _positions(t, options, call.q_len, kv_len)
+def with_lengths(call: Call, t: Tensors, options: Options, q: Form, k_rows: int) -> Call | None:
+    """Describe a call that differs from `call` in its lengths and q_offset, unless its kind does too."""
+    batch, heads, q_rows, _ = q[0]
+    q_len, kv_len = _lengths(t, options, q_rows, k_rows)
+    q_offset, left, right, positional = _positions(t, options, q_len, kv_len)
     if (q_offset is None) != (call.q_offset is None):
         return None
     for name, present in positional.items():
         if present != (name in call.features):
             return None
-    call = Call(*_field_values(call))  # dataclasses.replace takes several times as long.
-    call.kv_len, call.q_offset, call.left, call.right, call.options = kv_len, q_offset, left, right, options
+    call = call.copy()
+    call.q_len, call.kv_len, call.k_rows, call.options = q_len, kv_len, k_rows, options
+    call.q_offset, call.left, call.right = q_offset, left, right
+    call.out_shape = batch, heads, q_rows, call.value_dim
     return call
+
+
+def _lengths(t: Tensors, options: Options, q_rows: int, k_rows: int) -> tuple[int, int]:
+    q_len = q_rows if t.cu_seqlens_q is None else _bounded(q_rows, options.max_seqlen_q)
+    if t.block_table is not None:
+        return q_len, k_rows * t.block_table.shape[1]
+    return q_len, k_rows if t.cu_seqlens_k is None else _bounded(k_rows, options.max_seqlen_k)
 
 
 def _positions(

@@ -1,7 +1,9 @@
 """Axis orders and strides."""
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +11,8 @@ import torch
 from torch import Tensor
 
 from .symbolic import is_known
+
+Form = tuple[tuple[int, ...], tuple[int, ...]]  # A shape and its strides.
 
 
 def to_canonical(tensor: Tensor, packed: bool, layout: str) -> Tensor:
@@ -24,20 +28,28 @@ def from_canonical(tensor: Tensor, packed: bool, layout: str) -> Tensor:
     return tensor.transpose(1, 2) if layout == "bshd" else tensor
 
 
-def dense_strides(like: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+def canonical_form(shape: Sequence[int], strides: Sequence[int], layout: str) -> Form:
+    """Return the shape and strides that to_canonical() would, without making a view."""
+    if len(shape) == 3:
+        tokens, heads, dim = shape
+        return (1, heads, tokens, dim), (tokens * strides[0], strides[1], strides[0], strides[2])
+    if layout == "bshd":
+        return (shape[0], shape[2], shape[1], shape[3]), (strides[0], strides[2], strides[1], strides[3])
+    return tuple(shape), tuple(strides)
+
+
+def dense_strides(like: Tensor | Form, shape: Sequence[int]) -> tuple[int, ...]:
     """Return gapless strides for `shape`, with the axes in `like`'s memory order and the last innermost."""
-    strides = like.stride()
+    sizes, strides = like if isinstance(like, tuple) else (like.shape, like.stride())
     # An axis of size 1 or stride 0 has no place in memory, so it keeps its logical one.
-    placed = [
-        axis for axis in range(like.dim() - 1) if not is_known(like.shape[axis] == 1) and strides[axis] != 0
-    ]
-    by_stride = iter(sorted(placed, key=lambda axis: -strides[axis]))
-    order = [next(by_stride) if axis in placed else axis for axis in range(like.dim())]
-    result = [0] * like.dim()
-    step = 1
+    order = [*range(len(sizes))]
+    placed = [axis for axis in order[:-1] if not is_known(sizes[axis] == 1) and strides[axis] != 0]
+    for place, axis in zip(placed, sorted(placed, key=lambda axis: -strides[axis]), strict=True):
+        order[place] = axis
+    result, step = [0] * len(order), 1
     for axis in reversed(order):
-        result[axis] = step
-        step = step * torch.sym_max(shape[axis], 1)
+        size = shape[axis]
+        result[axis], step = step, step * (size or 1 if type(size) is int else torch.sym_max(size, 1))
     return tuple(result)
 
 
@@ -89,22 +101,23 @@ class Blank:
     def __init__(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> None:
-        self._form = tuple(shape), tuple(strides)
+        self.form = self.shape, self.strides = tuple(shape), tuple(strides)
+        self._dtype = dtype
         self.new: Callable[[], Tensor]
         if device.type == "cuda":  # Inductor's allocator takes half the time of torch.empty_strided.
-            self.new = functools.partial(torch._C._dynamo.guards._empty_strided_cuda, *self._form, dtype)  # type: ignore[attr-defined, unused-ignore]
+            self.new = functools.partial(torch._C._dynamo.guards._empty_strided_cuda, *self.form, dtype)  # type: ignore[attr-defined, unused-ignore]
         else:
             self.new = lambda: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     @classmethod
     def contiguous(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Blank":
-        return cls(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], dtype, device)
+        return cls(shape, [*itertools.accumulate(shape[:0:-1], operator.mul, initial=1)][::-1], dtype, device)
 
     @classmethod
-    def dense(cls, like: Tensor, last: int | None = None) -> "Blank":
+    def dense(cls, like: Form, dtype: torch.dtype, device: torch.device, last: int | None = None) -> "Blank":
         """As empty_dense()."""
-        shape = like.shape if last is None else (*like.shape[:-1], last)
-        return cls(shape, dense_strides(like, shape), like.dtype, like.device)
+        shape = like[0] if last is None else (*like[0][:-1], last)
+        return cls(shape, dense_strides(like, shape), dtype, device)
 
     def meta(self) -> Tensor:
-        return torch.empty_strided(*self._form, device="meta")
+        return torch.empty_strided(*self.form, dtype=self._dtype, device="meta")

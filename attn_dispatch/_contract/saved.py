@@ -8,12 +8,12 @@ from collections.abc import Sequence
 
 import torch
 
-Sizes = tuple[int, ...]
+from .layout import Form
 
 STATISTICS = 2  # Planes.
 
 
-def saved_form(rows: Sequence[int], value_dim: int, dtype: torch.dtype) -> tuple[Sizes, Sizes]:
+def saved_form(rows: Sequence[int], value_dim: int, dtype: torch.dtype) -> Form:
     """Return the shape and the strides, with which the planes of each head are contiguous."""
     planes = STATISTICS + ((value_dim + 31) // 32 * 8 if dtype.itemsize == 2 else 0)
     _, heads, queries = rows

@@ -44,7 +44,7 @@ def make_plans(backend: Backend, call: Call, tensors: Tensors) -> tuple[Plan, Di
         return _NoKeys(call), None, False
     adapter = Adapter(backend.support(call.device), call, tensors)
     plan = backend.prepare(adapter.call, adapter.inputs(tensors))
-    adapted = _Adapted(adapter, plan) if adapter.changes_inputs or call.training else plan
+    adapted = Adapted(adapter, plan) if adapter.changes_inputs or call.training else plan
     return adapted, plan if isinstance(plan, DirectPlan) else None, not adapter.changes_inputs
 
 
@@ -87,15 +87,15 @@ class Adapter:
         return tensor.shape[-1] == width and (not self._alignment or is_aligned(tensor, self._alignment))
 
 
-class _Adapted(Plan):
+class Adapted(Plan):
     def __init__(self, adapter: Adapter, inner: Plan) -> None:
-        self._adapter, self._inner = adapter, inner
+        self.adapter, self._inner = adapter, inner
         self.backward_reads_output = inner.backward_reads_output
         self._is_direct = isinstance(inner, DirectPlan)
 
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        out, lse, saved = self._inner.forward(self._adapter.inputs(tensors))
-        return _narrowed(out, self._adapter.given.value_dim), lse, saved
+        out, lse, saved = self._inner.forward(self.adapter.inputs(tensors))
+        return _narrowed(out, self.adapter.given.value_dim), lse, saved
 
     def backward(
         self,
@@ -106,7 +106,7 @@ class _Adapted(Plan):
         d_out: Tensor,
         d_lse: Tensor | None,
     ) -> Gradients:
-        adapter = self._adapter
+        adapter = self.adapter
         if saved is not None and not self._is_direct:  # The operator holds it in our kernels' form.
             saved = saved[:STATISTICS].contiguous()
         out, d_out = adapter.rows(out, adapter.call.value_dim), adapter.rows(d_out, adapter.call.value_dim)

@@ -25,7 +25,7 @@ from .flops import teach_flop_counters
 from .gather import gather, new_tuple
 from .onnx import in_standard_operators, is_exporting_to_onnx
 from .route import LOW_BITS
-from .route_cache import MAX_ROUTES, as_given, facts, find_route
+from .route_cache import LENGTHS, as_given, facts, find_route, keep_as_given, resized_as_given
 from .schema import pack
 from .transforms import is_transformed, transformable
 
@@ -65,27 +65,33 @@ def attend(
     # Most calls are like an earlier one that needed no gathering, and are known by their arguments as given.
     settings, given_tensors = active_number(), [q, k, v, *_ABSENT]
     key: tuple[object, ...] | None
+    sizes: tuple[Any, ...]
+    rest: tuple[object, ...]
     try:
         # facts() for each tensor, written out: one flat tuple is the cheapest to build, hash and compare.
         q_address, k_address, v_address = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        sizes = q.shape, q.stride(), k.shape, k.stride(), v.shape, v.stride()
         # fmt: off
-        key = (
+        rest = (
             settings, deterministic, by_token, _deterministic_algorithms(),
             any_autocast() and _autocast_dtype(q),
             _grad_is_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad or None),
-            q.shape, q.stride(), q.dtype, q.device, q_address & LOW_BITS if q_address else None, q.is_neg(),
-            k.shape, k.stride(), k.dtype, k.device, k_address & LOW_BITS if k_address else None, k.is_neg(),
-            v.shape, v.stride(), v.dtype, v.device, v_address & LOW_BITS if v_address else None, v.is_neg(),
+            q.dtype, q.device, q_address & LOW_BITS if q_address else None, q.is_neg(),
+            k.dtype, k.device, k_address & LOW_BITS if k_address else None, k.is_neg(),
+            v.dtype, v.device, v_address & LOW_BITS if v_address else None, v.is_neg(),
         )
         # fmt: on
         for name in given:
             value = given[name]
             if type(value) in _PLAIN_TENSORS and name in _PLACES:
-                key += name, value.requires_grad, facts(value)
+                rest += name, value.requires_grad, facts(value)
                 given_tensors[_PLACES[name]] = value
+            elif name in LENGTHS and type(value) is int:
+                rest, sizes = (*rest, name), (*sizes, value)
             else:
-                key += name, value
-        route = as_given.get(key)
+                rest += name, value
+        key = sizes + rest
+        route = as_given.get(key) or resized_as_given(key, sizes, rest, given_tensors, given)
     except (RuntimeError, TypeError, ValueError):  # A tensor has no strides, or an option no hash.
         key = route = None
 
@@ -101,10 +107,12 @@ def attend(
         if options.dropout_p:
             tensors = _with_seed(tensors)
         route = find_route(tensors, options, settings)
-        if key and unchanged and all(_is_plain(x) or name in route.present for name, x in given.items()):
-            if len(as_given) >= 2 * MAX_ROUTES:  # Many values of shared_prefix lead to one route.
-                as_given.clear()
-            as_given[key] = route
+        if key and unchanged:
+            for name, x in given.items():
+                if type(x) not in _PLAIN_SCALARS and name not in route.present and not _is_plain(x):
+                    break
+            else:
+                keep_as_given(key, sizes, rest, route)
 
     if options.needs_grad:
         return run_with_autograd(route, tensors)

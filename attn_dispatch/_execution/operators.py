@@ -15,8 +15,8 @@ from torch.autograd import forward_ad
 from .._contract.arguments import Options, Tensors, trained_bits
 from .._contract.call import accumulator_dtype, is_inference_only
 from .._contract.errors import UnsupportedError
-from .._contract.layout import dense_strides, empty_dense, saveable, to_canonical, with_strides
-from .._contract.saved import STATISTICS, Sizes, saved_form
+from .._contract.layout import Form, dense_strides, empty_dense, saveable, to_canonical, with_strides
+from .._contract.saved import STATISTICS, saved_form
 from .._selection.settings import active_number
 from .flops import teach_flop_counters
 from .route import INFERENCE_ONLY
@@ -26,7 +26,7 @@ from .token import blank_token, issue_token, read_token, verify_token
 from .transforms import gradients
 
 
-def _statistics_shapes(t: Tensors, options: Options) -> tuple[Sizes, tuple[Sizes, Sizes]]:
+def _statistics_shapes(t: Tensors, options: Options) -> tuple[tuple[int, ...], Form]:
     """Return the LSE's shape, and the saved tensor's shape and strides. Each is empty if nothing reads it."""
     packed = t.cu_seqlens_q is not None
     rows = tuple(to_canonical(t.q, packed, options.layout).shape[:3])

@@ -1,6 +1,7 @@
 """A route: everything decided about a call, kept so that the next call like it only has to launch."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,12 +13,13 @@ from torch.autograd import profiler
 from .._contract import log
 from .._contract.arguments import EIGHT_BIT_BY_DEFAULT, Gradients, Options, Tensors
 from .._contract.autocast import any_autocast
-from .._contract.call import Call, describe, with_key_length
+from .._contract.call import Call, describe, with_lengths
 from .._contract.device import describe_device
 from .._contract.errors import UnsupportedError
 from .._contract.index_values import are_checked, check_index_values, has_indices
 from .._contract.layout import (
     Blank,
+    canonical_form,
     dense_strides,
     from_canonical,
     is_aligned,
@@ -30,12 +32,15 @@ from .._selection import faults, registry, stats
 from .._selection.choice import Selection, forced_backend
 from .._selection.config import Config
 from .._selection.settings import config_number
-from .adapt import canonical, make_plans
+from .adapt import Adapted, canonical, make_plans
+
+Sizes = tuple[Any, ...]  # The shape and strides of q, of k and of v. Lengths among the options may follow.
 
 LOW_BITS = 15  # Of an address: they give its alignment.
 INFERENCE_ONLY = "attention() with block_table, k_scale or v_scale is for inference only and has no gradient"
-# With these, other tensors' shapes or other axes follow the number of keys.
-_SIZED_BY_KEYS = frozenset({"mask", "block_mask", "bias", "packed", "paged", "int8", "float8"})
+# With these, other tensors' shapes follow the lengths.
+_SIZED_BY_LENGTHS = frozenset({"mask", "block_mask", "bias", "kv_indices"})
+_FAR_STRIDE = 2**32
 _profiled = torch._C._profiler._RecordFunctionFast
 _gpu_count = functools.cache(torch.cuda.device_count)
 
@@ -63,6 +68,8 @@ def select(tensors: Tensors, options: Options, config: Config) -> tuple[Call, Te
 
 class Route:
     """Takes the caller's tensors to the chosen backend's plan, and its results back to their layout."""
+
+    is_resized = False
 
     def __init__(
         self,
@@ -92,14 +99,7 @@ class Route:
         self._packed = tensors.cu_seqlens_q is not None
         self._out_layout = "bshd" if options.by_token else options.layout
         self._permutes = self._packed or options.by_token or options.layout == "bshd"
-        like = (
-            tensors.q.new_empty(tensors.q.transpose(1, 2).shape, device="meta")
-            if options.by_token
-            else tensors.q
-        )
-        shape = (*like.shape[:-1], self.call.value_dim)
-        self._out_strides = dense_strides(like, shape)
-        self._out = Blank(shape, self._out_strides, tensors.q.dtype, tensors.q.device)
+        self._size_output(tensors.q)
 
         while True:
             chosen, self._refused = selection.choose()
@@ -117,36 +117,71 @@ class Route:
         self._counters = stats.counters(self.backend)
         self._writes_out = self._direct is not None and _suits_kernels(tensors.out)
         self._copies_out = tensors.out is not None and not self._writes_out
+        self._can_resize = (
+            self._direct is not None
+            and not self._refused
+            and config.log == "off"
+            and tensors.out is None
+            and _SIZED_BY_LENGTHS.isdisjoint(self.call.features)
+            and (tensors.k_scale is None or tensors.block_table is not None)
+        )
+        self._sizes: Sizes = sum(((x.shape, x.stride()) for x in (tensors.q, tensors.k, tensors.v)), ())
         if self._direct:
-            out = tensors.out if self._writes_out and tensors.out is not None else self._out.meta()
-            self._direct = self._direct.into(to_canonical(out, self._packed, self._out_layout).stride())
+            out = tensors.out if self._writes_out else None
+            form = self._out.form if out is None else (out.shape, out.stride())
+            strides = canonical_form(*form, self._out_layout)[1]
+            forms = [(x.shape, x.stride()) for x in (viewed.q, viewed.k, viewed.v)]
+            self._direct = self._direct.resized(self.call, forms, strides, lambda: viewed)
 
-    def resized(self, t: Tensors, options: Options) -> "Route | None":
-        """Return the route for arguments that differ from this one's only in q_offset and in k's and v's
-        shapes and strides. None means that they go the long way, which also names what is wrong with them.
+    def _size_output(self, q: Tensor) -> None:
+        shape = (*q.shape[:-1], self.call.value_dim)
+        if self.options.by_token:
+            self._out = Blank.contiguous((shape[0], shape[2], shape[1], shape[3]), q.dtype, q.device)
+        elif q.is_contiguous():
+            self._out = Blank.contiguous(shape, q.dtype, q.device)
+        else:
+            self._out = Blank(shape, dense_strides(q, shape), q.dtype, q.device)
+
+    def resized(self, t: Tensors, options: Options, sizes: Sizes) -> "Route | None":
+        """Return the route for arguments that differ from this one's only in their lengths.
+
+        Those are q_offset, max_seqlen_q, max_seqlen_k, and the lengths and strides of q, k and v.
+        None means that the arguments go the long way, which also names what is wrong with them.
         """
-        if self._refused or self._direct is None or self.call.training:
+        if not self._can_resize or self._direct is None:
             return None
-        call, k, v = self.call, t.k, t.v
-        if not _SIZED_BY_KEYS.isdisjoint(call.features) or not k.dim() == v.dim() == 4:
+        known, layout = self._sizes, options.layout
+        if sizes[1:6:2] != known[1:6:2] and not all(map(_suits_any_kernel, sizes[1:6:2], t)):
             return None
-        t = canonical(t, options)
-        k, v = t.k, t.v
-        kv_len, q_offset = k.shape[2], options.q_offset
-        if not (
-            kv_len
-            and k.shape == (call.batch, call.kv_heads, kv_len, call.head_dim)
-            and v.shape == (call.batch, call.kv_heads, kv_len, call.value_dim)
-            and (q_offset is None or (type(q_offset) is int and 0 <= q_offset <= kv_len))
-            and is_aligned(k, LOW_BITS + 1)
-            and is_aligned(v, LOW_BITS + 1)
-            and self._ranking.interval(call.q_len, kv_len) == self._interval
-            and (longer := with_key_length(call, t, options, kv_len))
-            and (plan := self._direct.resized(longer, t))
-        ):
+        forms = q, k, v = [canonical_form(sizes[i], sizes[i + 1], layout) for i in (0, 2, 4)]
+        k_rows, q_offset = k[0][2], options.q_offset
+        call = (
+            q[0][2]
+            and k_rows
+            and v[0][2] == k_rows
+            and (t.block_table is None or k_rows == self.call.k_rows)
+            and (q_offset is None or (type(q_offset) is int and 0 <= q_offset <= k_rows))
+            and _is_length(options.max_seqlen_q)
+            and _is_length(options.max_seqlen_k)
+            and with_lengths(self.call, t, options, q, k_rows)
+        )
+        if not call or self._ranking.interval(call.q_len, call.kv_len) != self._interval:
             return None
+
         route = object.__new__(Route)
-        route.__dict__ = self.__dict__ | {"call": longer, "_direct": plan, "options": options}
+        route.__dict__ = self.__dict__.copy()
+        route.call, route.options, route._sizes, route.is_resized = call, options, sizes, True
+        if sizes[0] != known[0] or sizes[1] != known[1]:
+            route._size_output(t.q)
+        call.out_strides = strides = canonical_form(*route._out.form, self._out_layout)[1]
+        try:
+            plan = self._direct.resized(call, forms, strides, lambda: canonical(t, options))
+        except Exception:  # The long way meets the error again, and knows whether to fall back.
+            return None
+        route._direct = route.own_plan = plan
+        if isinstance(self._plan, Adapted):
+            route._plan = Adapted(self._plan.adapter, plan)
+            route.layouts = [(0, strides) for strides in sizes[1:6:2]] + self.layouts[3:]
         return route
 
     def run(
@@ -183,7 +218,7 @@ class Route:
                 return self._run_on_views(tensors)
         out, lse, saved = self._plan.forward(canonical(_without_out(tensors), self.options))
         return (
-            with_strides(from_canonical(out, self._packed, self._out_layout), self._out_strides),
+            with_strides(from_canonical(out, self._packed, self._out_layout), self._out.strides),
             lse,
             saved,
         )
@@ -247,6 +282,15 @@ class Route:
         for candidate in self._refused:
             log.debug(candidate.name, "passed over: %s", "; ".join(candidate.reasons))
         log.debug(self.backend, "serves %s%s", self.call, self._kernels)
+
+
+def _suits_any_kernel(strides: tuple[int, ...], tensor: Any) -> bool:
+    aligned = math.gcd(*strides[:-1]) * tensor.itemsize & LOW_BITS == 0
+    return bool(aligned and strides[-1] == 1 and max(strides) < _FAR_STRIDE)
+
+
+def _is_length(bound: object) -> bool:
+    return bound is None or (type(bound) is int and bound > 0)
 
 
 def _without_out(tensors: Tensors) -> Tensors:

@@ -1,7 +1,7 @@
 """What a backend is: a declaration of what it supports, and a plan for each call that it accepts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -14,6 +14,7 @@ from .._contract.call import FEATURES, PERMISSIONS, Call, Kind
 from .._contract.device import Device
 from .._contract.errors import ConfigError, UnsupportedError, unknown_word
 from .._contract.kinds import FLOAT_DTYPES
+from .._contract.layout import Form
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,12 +108,13 @@ class DirectPlan(Plan):
         """Return a training call's canonical output in float32, with the further bits that it saved."""
 
     @abstractmethod
-    def into(self, strides: tuple[int, ...]) -> "DirectPlan":
-        """Return a plan whose `write` takes outputs with these strides by (B, H, Sq, Dv)."""
+    def resized(
+        self, call: Call, forms: Sequence[Form], out_strides: Sequence[int], tensors: Callable[[], Tensors]
+    ) -> "DirectPlan":
+        """Return the plan for a call of the same kind with other lengths, or other strides of its output.
 
-    @abstractmethod
-    def resized(self, call: Call, tensors: Tensors) -> "DirectPlan | None":
-        """Return the plan for a call of the same kind with other keys, aligned to 16 bytes, or None."""
+        `forms` are those of q, k and v. Like the strides and the tensors, they are in canonical layout.
+        """
 
 
 class TangentPlan(ABC):
@@ -185,6 +187,10 @@ class Backend(ABC):
     def explain_kernels(self, call: Call, tensors: Tensors) -> dict[str, str | None]:
         """Name the kernels weighed for a call that it accepts, each with why it lost or None if it runs."""
         return {}
+
+    def explain_configs(self, call: Call, tensors: Tensors) -> Sequence[object]:
+        """List the configs of the kernels that run. Each prints as its kernel's name and its values."""
+        return ()
 
     def precision(self, call: Call) -> str:
         """Say how it computes a call that it accepts: "exact" or, given that feature, "8bit"."""

@@ -57,6 +57,7 @@ class Selection:
                     str(self._call),
                     self.kernels(name),
                     precision=self.precision(name),
+                    configs=self.configs(name),
                 )
         return Explanation(None, None, candidates, str(self._call))
 
@@ -66,6 +67,11 @@ class Selection:
             if is_empty(self._call, self._tensors)
             else registry.load(name).explain_kernels(self._call, self._tensors)
         )
+
+    def configs(self, name: str) -> tuple[str, ...]:
+        if is_empty(self._call, self._tensors):
+            return ()
+        return tuple(map(str, registry.load(name).explain_configs(self._call, self._tensors)))
 
     def manner(self, name: str) -> str:
         """Word how a backend serves the call, for the end of a line in the log."""

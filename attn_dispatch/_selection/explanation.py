@@ -42,6 +42,7 @@ class Explanation:
     kernels: Mapping[str, str | None] | None = field(default=None, hash=False)
     tiles: Tiles | None = None  # With a mask_mod or a block_mask, on real tensors.
     precision: str = "exact"  # "8bit" if the backend uses 8-bit products.
+    configs: tuple[str, ...] = ()  # Of each kernel that runs: its name, its tile and its splits.
 
     @property
     def kernel(self) -> str | None:
@@ -57,8 +58,10 @@ class Explanation:
             table.add_row(
                 candidate.name, Text(f"chosen by {self.rule}" + ", in 8 bits" * (self.precision == "8bit"))
             )
+            values = dict(config.split(" ", 1) for config in self.configs)
             for name, reason in (self.kernels or {}).items():
-                table.add_row("", Text(f"kernel {name} {reason or 'runs'}"))
+                runs = f"runs, with {values[name]}" if name in values else "runs"
+                table.add_row("", Text(f"kernel {name} {reason or runs}"))
         text = io.StringIO()
         Console(file=text, width=110, color_system=None, force_jupyter=False).print(table)
         lines = [self.call, *(line.rstrip() for line in text.getvalue().splitlines())]

@@ -83,5 +83,9 @@ def register_backend(backend: Backend | type[Backend]) -> None:
     with _lock:
         _loaders()[name] = lambda: instance
         _loaded[name] = instance
+    changed()
+
+
+def changed() -> None:
     for callback in on_change:
         callback()

@@ -1,6 +1,7 @@
-"""The backward pass: the kernels around the main ones, and their scratch space."""
+"""What the tensor-core backward passes share: the kernels around the main one, and their workspace."""
 
-from typing import Protocol
+import math
+from abc import abstractmethod
 
 import torch
 from torch import Tensor
@@ -8,74 +9,89 @@ from torch import Tensor
 from .._core import Blank, Call, Gradients, Tensors
 from ..jit.compiler import Defines, Variant
 from ..kernels import abi, functions
+from ..kernels.family import GENERAL, Backward, Kernels, Results, Shapes
 from ..kernels.gradients import BackwardLayout, BiasGradient
 from ..kernels.mask_map import map_masks
-from ..kernels.params import COMMON_KEYS, DTYPE_CODES, NO_SCORES, round_up, variant_defines
-from ..kernels.passes import Kernels, Results
+from ..kernels.occupancy import ELEMENT_BYTES, ROW_TERM_BYTES, blocks_by_memory
+from ..kernels.params import COMMON_KEYS, DTYPE_CODES, NO_SCORES, for_width, round_up, variant_defines
 from ..kernels.schedule import Schedule
-from .sizes import ELEMENT_BYTES, WIDEST_HEAD
-from .sm80.bias_gradient import bias_tile
+from .head_dims import WIDEST_HEAD
+
+# The tiles of csrc/sm80/backward_bias.cu, by the most that the two head dims add up to: keys, stages, and the
+# most blocks on an SM.
+_BIAS_TILES = {128: (64, 2, 3), 256: (64, 1, 1), 1024: (32, 1, 1)}
 
 
-class KeyPass(Protocol):
-    """The main kernels, which write dK and dV, and add to the sums of dQ."""
+class KeyTileBackward(Backward):
+    """A pass whose main kernel owns a tile of keys. It writes their dK and dV, and adds to the sums of dQ."""
 
-    queries: int
-    keys: int
-    depth_multiple: int
-    schedule: Schedule
-    takes_turns: bool  # At adding to dQ; see csrc/attention/turns.cuh.
+    features = GENERAL | {"batch_invariant"}
 
-    def variants(self, shared: Defines) -> dict[str, Variant]: ...
+    @abstractmethod
+    def launch(self, loaded: Kernels, t: Tensors, shapes: Shapes, d_out: Tensor, arguments: bytes) -> None:
+        """Launch the main kernel, given its `BackwardArguments`."""
 
-    def launch(self, loaded: Kernels, t: Tensors, d_out: Tensor, arguments: bytes) -> None: ...
-
-
-class Backward:
-    reads_output = True
-
-    def __init__(self, call: Call, t: Tensors, tile: KeyPass) -> None:
-        self._tile = tile
-        self._layout = BackwardLayout(call, t, tile.queries, tile.schedule, call.head_dim)
-        query_tiles, device = self._layout.by_query.blocks, call.torch_device
-        self._d_q_sums = Blank.contiguous(t.q.shape, torch.float32, device)
-        # The counter of tickets, and a semaphore for each tile.
-        ordered = tile.takes_turns
-        self._turns = Blank.contiguous((1 + query_tiles,), torch.int32, device) if ordered else None
-        self._mask_map = map_masks(call, t, tile.queries, tile.keys, reads=COMMON_KEYS)
+    def lay_out(
+        self,
+        call: Call,
+        t: Tensors,
+        queries: int,
+        keys: int,
+        depth_multiple: int,
+        by_key: Schedule,
+        ordered: bool,
+    ) -> Defines:
+        """Set up all but the main kernel, and return its macros. `ordered` fixes the order of dQ's adds."""
+        self._layout = layout = BackwardLayout(call, t, queries, by_key, call.head_dim)
+        sums, device = math.prod(call.out_shape[:3]) * call.head_dim, call.torch_device
+        self._d_q_sums = Blank((sums,), (1,), torch.float32, device)
+        # The counter of tickets, and a semaphore for each tile (csrc/attention/turns.cuh).
+        self._turns = Blank((1 + layout.by_query.blocks,), (1,), torch.int32, device) if ordered else None
+        self._mask_map = map_masks(call, t, queries, keys, reads=COMMON_KEYS)
 
         shared = (
             *variant_defines(call, t),
             *functions.backward_defines(call, t),
-            ("BLOCK_QUERIES", tile.queries),
-            ("DEPTH_MULTIPLE", tile.depth_multiple),
+            ("BLOCK_QUERIES", queries),
+            ("DEPTH_MULTIPLE", depth_multiple),
         )
-        staging = ELEMENT_BYTES * tile.queries * min(round_up(call.head_dim, 16), WIDEST_HEAD)
-        self.variants = self._mask_map.variants | {
-            **self._layout.variants(shared, call.head_dim, ordered),
-            **tile.variants((*shared, *self._mask_map.defines, ("ORDERED_DQ", ordered))),
-            "finish": Variant(
-                "sm80/backward_finish.cu", 2 * tile.queries, staging, (*shared, *NO_SCORES), starts_early=True
-            ),
-        }
+        staging = ELEMENT_BYTES * queries * min(round_up(call.head_dim, 16), WIDEST_HEAD)
+        finish = Variant(
+            "sm80/backward_finish.cu", 2 * queries, staging, (*shared, *NO_SCORES), starts_early=True
+        )
+        self.variants = (
+            self._mask_map.variants | layout.variants(shared, call.head_dim, ordered) | {"finish": finish}
+        )
         self._bias, self._bias_map = None, None
         if t.bias is not None and "bias_grad" in call.features:
-            own = bias_tile(call)
-            self._bias = BiasGradient(call, t.bias, tile.queries, own.keys)
-            defines = (*shared, ("BIAS_GRADIENT_DTYPE", DTYPE_CODES[self._bias.dtype]))
-            self.variants["bias"] = own.variant(call, tile.queries, defines)
-            if own.keys != tile.keys:
-                self._bias_map = map_masks(call, t, tile.queries, own.keys)
+            width = round_up(call.head_dim, 16) + round_up(call.value_dim, 16)
+            bias_keys, stages, most_blocks = for_width(_BIAS_TILES, width)
+            self._bias = BiasGradient(call, t.bias, queries, bias_keys)
+            self._bias_map = None if bias_keys == keys else map_masks(call, t, queries, bias_keys)
+            size = stages * (ELEMENT_BYTES * (queries + bias_keys) * width + ROW_TERM_BYTES * queries)
+            own = {
+                "BIAS_GRADIENT_DTYPE": DTYPE_CODES[self._bias.dtype],
+                "BLOCK_KEYS": bias_keys,
+                "STAGES": stages,
+                "BLOCKS_PER_SM": min(most_blocks, blocks_by_memory(call.device, size)),
+                "DEPTH_MULTIPLE": 16,
+            }
+            self.variants["bias"] = Variant(
+                "sm80/backward_bias.cu", 2 * queries, size, (*shared, *own.items())
+            )
+        return (*shared, *self._mask_map.defines, ("ORDERED_DQ", ordered))
 
-    def run(self, loaded: Kernels, tensors: Tensors, params: bytes, results: Results) -> Gradients:
+    def run(
+        self, loaded: Kernels, tensors: Tensors, shapes: Shapes, params: bytes, results: Results
+    ) -> Gradients:
         by_query, by_key = self._layout.by_query, self._layout.by_key
         d_q_sums, turns = self._d_q_sums.new(), self._turns.new() if self._turns else None
-        buffers = self._layout.allocate(results, d_q_sums, turns)
+        buffers = self._layout.allocate(tensors, shapes, results, d_q_sums, turns)
         unmasked = abi.BackwardArguments(params, buffers.packed, b"", by_query.packed)
         loaded["prepare"].launch(by_query.blocks, unmasked)
         _kinds, tile_map = self._mask_map.run(loaded, tensors, params)
         owning_keys = abi.BackwardArguments(params, buffers.packed, tile_map, by_key.packed)
-        self._tile.launch(loaded, tensors, results.d_out, owning_keys)
+        self.launch(loaded, tensors, shapes, results.d_out, owning_keys)
         loaded["finish"].launch(by_query.blocks, unmasked)
         del d_q_sums
 
@@ -85,4 +101,4 @@ class Backward:
                 _kinds, tile_map = self._bias_map.run(loaded, tensors, params)
             arguments = abi.BackwardArguments(params, buffers.packed, tile_map, by_query.packed)
             d_bias = self._bias.run(loaded, arguments)
-        return self._layout.gradients(loaded, tensors, buffers, d_bias)
+        return self._layout.gradients(loaded, shapes, buffers, d_bias)

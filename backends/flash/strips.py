@@ -1,50 +1,48 @@
-"""The backward pass for wide heads, which stores P and dS for a strip of keys at a time."""
+"""The backward pass for wide heads (csrc/strips/), which stores P and dS for a strip of keys at a time."""
 
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch import Tensor
 
-from .._core import Blank, Call, Tensors
-from ..jit.compiler import Defines, Variant
+from .._core import Blank, Call, KernelConfig, Tensors
+from ..jit.compiler import Variant
 from ..kernels import abi
+from ..kernels.family import Kernels, Shapes
+from ..kernels.gradients import group_splits
+from ..kernels.occupancy import ELEMENT_BYTES, ROW_TERM_BYTES
 from ..kernels.params import ceil_div, round_up
-from ..kernels.passes import Kernels
-from ..kernels.schedule import MIB, count_tiles, key_schedule, split_groups
-from .sizes import ELEMENT_BYTES, ROW_TERM_BYTES, WIDEST_HEAD
-from .wide.scope import is_wide
+from ..kernels.schedule import MIB, key_schedule, key_tiles, query_tiles
+from .backward import KeyTileBackward
+from .head_dims import WIDEST_HEAD, WIDEST_VALUE, up_to, widest
 
-_TILE, _SLAB_DEPTH, _THREADS, _MOST_STAGES = 128, 64, 256, 5
-_TILE_BYTES = ELEMENT_BYTES * _TILE * _TILE
-_WEIGHT_BYTES = 2 * _TILE_BYTES  # P and dS.
-# A strip takes this much scratch space, unless that leaves it too few tiles of keys to fill the GPU. Each of
-# those makes about four blocks.
+TILE, _SLAB_DEPTH, _THREADS, _MOST_STAGES = 128, 64, 256, 5
+_TILE_BYTES = ELEMENT_BYTES * TILE * TILE
+_STEP_BYTES = 2 * _TILE_BYTES  # P and dS, for one tile of scores.
+# A strip's workspace has this size, unless it then holds fewer tiles of keys than a quarter of the SMs. Each
+# of those tiles makes about four blocks.
 _STRIP_BYTES, _LEAST_WAVES = 256 * MIB, 0.25
-# A block of scores.cu takes up to so many tiles, while that leaves enough blocks to even out their lengths.
+# A block of scores.cu takes up to eight tiles of scores, if that leaves four waves to even out their lengths.
 _MOST_STEPS, _SCORE_WAVES = 8, 4
-SHORT = _TILE // 2
-# Every sequence gets the scratch space of the longest, so strips of far shorter ones hold too little work.
-_MOST_UNEVEN = 12
 
 
-def objection(call: Call, t: Tensors) -> str | None:
-    if not is_wide(call):
-        return f"is for head dims over {WIDEST_HEAD}"
-    if "bias_grad" in call.features:
-        return "gives a bias no gradient"
-    queries, keys = (x.shape[0] * x.shape[2] / call.batch for x in (t.q, t.k))
-    if min(queries, keys) <= SHORT:
-        return "would leave most of each tile empty"
-    if _reach(call) * _TILE > _MOST_UNEVEN * queries:
-        return "is slower where most sequences are far shorter than max_seqlen_q"
-    return None
+class StripTile(NamedTuple):
+    columns: int  # Of a gradient, that one block makes.
 
 
-def _reach(call: Call) -> int:
+class StripSplit(NamedTuple):
+    group_splits: int
+    strip_tiles: int  # The most tiles of keys in a strip.
+    blocks_per_tile: int  # Of scores.cu.
+
+
+def reach(call: Call) -> int:
     """Return the most tiles of queries that see one tile of keys."""
-    tiles = ceil_div(call.q_len, _TILE)
+    tiles = ceil_div(call.q_len, TILE)
     if call.left is None or call.right is None:
         return tiles
-    return min(tiles, ceil_div(call.left + call.right + _TILE, _TILE) + 1)
+    return min(tiles, ceil_div(call.left + call.right + TILE, TILE) + 1)
 
 
 def _even_runs(total: int, most: int) -> list[tuple[int, int]]:
@@ -53,58 +51,73 @@ def _even_runs(total: int, most: int) -> list[tuple[int, int]]:
     return [(first, min(length, total - first)) for first in range(0, total, length)]
 
 
-class Strips:
-    queries = keys = _TILE
-    takes_turns = False
+def _strips(call: Call, splits: int, most_tiles: int) -> list[tuple[int, int, int, int]]:
+    """Return each strip's first batch-head and their count, and its first tile of keys and their count."""
+    tiles = key_tiles(call, TILE)
+    by_head = _even_runs(call.out_shape[0] * call.kv_heads * splits, max(most_tiles // tiles, 1))
+    return [heads + run for heads, run in itertools.product(by_head, _even_runs(tiles, most_tiles))]
 
-    def __init__(self, call: Call, t: Tensors) -> None:
-        self._call = call
-        # The columns of a gradient that one block makes.
-        self.depth_multiple = round_up(ceil_div(max(call.head_dim, call.value_dim), 2), _SLAB_DEPTH)
-        key_parts, value_parts = (
-            ceil_div(dim, self.depth_multiple) for dim in (call.head_dim, call.value_dim)
+
+class Strips(KeyTileBackward):
+    name = "strips/products"
+    features = KeyTileBackward.features - {"bias_grad"}
+
+    @classmethod
+    def limits(cls, call: Call, t: Tensors) -> str | None:
+        return (
+            up_to(call, WIDEST_VALUE)
+            if widest(call) > WIDEST_HEAD
+            else f"is for head dims over {WIDEST_HEAD}"
         )
-        rows, multiprocessors = t.q.shape[0], call.device.multiprocessors
-        key_tiles, reach = count_tiles(call, t.k, _TILE), _reach(call)
 
-        # Splitting a group shortens the walks, so that more tiles of keys fit in a strip.
-        all_bytes = rows * call.heads * key_tiles * reach * _WEIGHT_BYTES
-        heads = split_groups(call, t, _TILE, max(all_bytes / _STRIP_BYTES, 1) * _LEAST_WAVES)
-        self.schedule = key_schedule(call, t, _TILE, heads)
-        steps = call.heads // heads * reach
-        fitting = max(_STRIP_BYTES // (steps * _WEIGHT_BYTES), int(_LEAST_WAVES * multiprocessors), 1)
-        by_stream = _even_runs(rows * heads, max(fitting // key_tiles, 1))
-        by_slot = _even_runs(key_tiles, fitting)
-        self._strips = list(itertools.product(by_stream, by_slot))
-        widest = by_stream[0][1] * by_slot[0][1]
-        self._weights = Blank.contiguous((widest, steps, 2, _TILE, _TILE), call.dtype, call.torch_device)
+    @classmethod
+    def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
+        tile, sms = StripTile(round_up(ceil_div(widest(call), 2), _SLAB_DEPTH)), call.device.multiprocessors
+        # Splitting a group shortens each block's loop, so that more tiles of keys fit in a strip.
+        all_bytes = call.out_shape[0] * call.heads * key_tiles(call, TILE) * reach(call) * _STEP_BYTES
+        for (splits,) in group_splits(call, TILE, max(all_bytes / _STRIP_BYTES, 1) * _LEAST_WAVES):
+            steps = call.group // splits * reach(call)
+            fitting = max(_STRIP_BYTES // (steps * _STEP_BYTES), int(_LEAST_WAVES * sms), 1)
+            _, heads, _, tiles = _strips(call, splits, fitting)[0]
+            blocks = max(ceil_div(steps, _MOST_STEPS), ceil_div(_SCORE_WAVES * sms, heads * tiles))
+            yield KernelConfig(cls.name, tile, StripSplit(splits, fitting, min(blocks, steps)))
+        yield KernelConfig(
+            cls.name, tile, StripSplit(1, 1, 1)
+        )  # The fewest blocks and launches of each size.
 
-        wanted = max(ceil_div(steps, _MOST_STEPS), ceil_div(_SCORE_WAVES * multiprocessors, widest))
-        self._sharers = min(wanted, steps)
-        self._key_blocks = key_parts + value_parts
-        self._query_blocks = call.heads // heads * count_tiles(call, t.q, _TILE) * key_parts
-        self._pack = abi.packer("StripArguments", reach=reach, blocks_per_tile=self._sharers)
+    def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
+        (columns,), (splits, strip_tiles, self._blocks_per_tile) = config.tile, config.split
+        shared = self.lay_out(call, t, TILE, TILE, columns, key_schedule(call, TILE, splits), ordered=False)
+        self._strips, heads = _strips(call, splits, strip_tiles), call.group // splits
+        largest = self._strips[0][1] * self._strips[0][3]
+        self._weights = Blank.contiguous(
+            (largest, heads * reach(call), 2, TILE, TILE), call.dtype, call.torch_device
+        )
+        self._key_blocks = ceil_div(call.head_dim, columns) + ceil_div(call.value_dim, columns)
+        self._query_blocks = heads * query_tiles(call, TILE) * ceil_div(call.head_dim, columns)
+        self._pack = abi.packer("StripArguments", reach=reach(call), blocks_per_tile=self._blocks_per_tile)
 
-    def variants(self, shared: Defines) -> dict[str, Variant]:
+        wgmma = call.device.arch == call.device.real_arch == 90
         # Beside its ring, scores.cu has a tile to write through, and the terms of its queries.
-        return {
-            "scores": self._variant("scores", _TILE, _TILE_BYTES + _TILE * ROW_TERM_BYTES, shared),
-            "products": self._variant("products", self.depth_multiple, 0, shared),
-        }
+        for name, width, others in (
+            ("scores", TILE, _TILE_BYTES + TILE * ROW_TERM_BYTES),
+            ("products", columns, 0),
+        ):
+            stage = ELEMENT_BYTES * (TILE + width) * _SLAB_DEPTH
+            stages = min((call.device.shared_memory - others) // stage, _MOST_STAGES)
+            defines = (*shared, ("STAGES", stages), ("WGMMA", wgmma))
+            self.variants[name] = Variant(
+                f"strips/{name}.cu",
+                _THREADS,
+                stages * stage + others,
+                defines,
+                starts_early=True,
+                arch_specific=wgmma,
+            )
 
-    def _variant(self, name: str, columns: int, other_bytes: int, shared: Defines) -> Variant:
-        device, stage = self._call.device, ELEMENT_BYTES * (_TILE + columns) * _SLAB_DEPTH
-        stages = min((device.shared_memory - other_bytes) // stage, _MOST_STAGES)
-        wgmma = device.arch == device.real_arch == 90
-        defines = (*shared, ("STAGES", stages), ("WGMMA", wgmma))
-        shared_bytes = stages * stage + other_bytes
-        return Variant(
-            f"strips/{name}.cu", _THREADS, shared_bytes, defines, starts_early=True, arch_specific=wgmma
-        )
-
-    def launch(self, loaded: Kernels, t: Tensors, d_out: Tensor, arguments: bytes) -> None:
+    def launch(self, loaded: Kernels, t: Tensors, shapes: Shapes, d_out: Tensor, arguments: bytes) -> None:
         weights = self._weights.new()
-        for (first_batch_head, streams), (first_slot, slots) in self._strips:
-            strip = self._pack(arguments, weights.data_ptr(), first_batch_head, streams, first_slot, slots)
-            loaded["scores"].launch(streams * slots * self._sharers, strip)
-            loaded["products"].launch(streams * (slots * self._key_blocks + self._query_blocks), strip)
+        for first_head, heads, first_tile, tiles in self._strips:
+            strip = self._pack(arguments, weights.data_ptr(), first_head, heads, first_tile, tiles)
+            loaded["scores"].launch(heads * tiles * self._blocks_per_tile, strip)
+            loaded["products"].launch(heads * (tiles * self._key_blocks + self._query_blocks), strip)

@@ -1,23 +1,32 @@
-"""The backward pass: the kernels around the main one, and their scratch space."""
+"""The backward pass over tiles of keys, with the kernels before and after its main one."""
 
-from .._core import Call, Gradients, Tensors
+from collections.abc import Iterator
+
+from .._core import Call, Gradients, KernelConfig, Tensors
 from ..kernels import abi, functions
-from ..kernels.gradients import BackwardLayout, BiasGradient
+from ..kernels.family import GENERAL, Backward, Kernels, Results, Shapes
+from ..kernels.gradients import EVEN_WAVES, BackwardLayout, BiasGradient, group_splits
 from ..kernels.mask_map import map_masks
-from ..kernels.params import DTYPE_CODES, round_up, variant_defines
-from ..kernels.passes import Kernels, Results
-from ..kernels.schedule import spread_keys
-from .tiles import COLUMN_MULTIPLE, Tile, backward_tile, query_panel
+from ..kernels.params import DTYPE_CODES, for_width, round_up, variant_defines
+from ..kernels.schedule import key_schedule
+from .tiles import BACKWARD, COLUMN_MULTIPLE, Tile, query_panel
 
 
-class Backward:
-    reads_output = True
+class Fp32Backward(Backward):
+    name = "fp32/backward"
+    features = GENERAL
 
-    def __init__(self, call: Call, t: Tensors) -> None:
-        tile = backward_tile(call)
+    @classmethod
+    def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
+        tile = for_width(BACKWARD, max(call.head_dim, call.value_dim))
+        for split in group_splits(call, tile.owned, EVEN_WAVES * tile.blocks_per_sm):
+            yield KernelConfig(cls.name, tile, split)
+
+    def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
+        tile = config.tile
         self._deterministic = "deterministic" in call.features
         self._depth = round_up(call.head_dim, COLUMN_MULTIPLE)
-        by_key = spread_keys(call, t, tile.owned, tile.resident)
+        by_key = key_schedule(call, tile.owned, config.split.group_splits)
         self._layout = BackwardLayout(call, t, tile.walked, by_key, self._depth)
         self._mask_map = map_masks(call, t, tile.walked, tile.owned)
 
@@ -44,10 +53,12 @@ class Backward:
             defines = (*shared, ("BIAS_GRADIENT_DTYPE", DTYPE_CODES[self._bias.dtype]))
             self.variants["bias"] = turned.variant("backward_bias", defines)
 
-    def run(self, loaded: Kernels, tensors: Tensors, params: bytes, results: Results) -> Gradients:
+    def run(
+        self, loaded: Kernels, tensors: Tensors, shapes: Shapes, params: bytes, results: Results
+    ) -> Gradients:
         by_query, by_key, lse = self._layout.by_query, self._layout.by_key, results.lse
         d_q_sums = None if self._deterministic else lse.new_zeros((*lse.shape, self._depth))
-        buffers = self._layout.allocate(results, d_q_sums)
+        buffers = self._layout.allocate(tensors, shapes, results, d_q_sums)
         _kinds, tile_map = self._mask_map.run(loaded, tensors, params)
         owning_queries = abi.BackwardArguments(params, buffers.packed, tile_map, by_query.packed)
         owning_keys = abi.BackwardArguments(params, buffers.packed, tile_map, by_key.packed)
@@ -61,5 +72,5 @@ class Backward:
         del d_q_sums
 
         d_bias = self._bias.run(loaded, owning_queries) if self._bias else None
-        grads = self._layout.gradients(loaded, tensors, buffers, d_bias)
+        grads = self._layout.gradients(loaded, shapes, buffers, d_bias)
         return grads._replace(q=grads.q[..., : tensors.q.shape[3]])

@@ -2,10 +2,9 @@
 
 import ctypes
 import functools
-from collections.abc import Callable
+import struct
 
-from torch import Tensor
-
+from .._core import Form
 from . import driver
 
 PANEL_COLUMNS = 64
@@ -14,43 +13,37 @@ MAX_STRIDE_BYTES = 2**40 - 1
 
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _UINT16, _NO_INTERLEAVE, _SWIZZLE_128, _PROMOTE_128, _FILL_ZEROS = 1, 0, 3, 2, 0
-
-
-def map_encoder(
-    like: Tensor, box_rows: int, layout: tuple[tuple[int, ...], tuple[int, ...]] | None = None
-) -> Callable[[int], bytes]:
-    """Return a function from an address to the map of a tensor there, for boxes of one swizzled panel.
-
-    The tensor is laid out like this one, or by `layout`'s shape and strides: (batch, head, length, dim), with
-    16-bit elements. A box of no rows gives a map that is never read.
-    """
-    if not box_rows:
-        return lambda address: bytes(_MAP_BYTES)
-    shape, strides = layout or (tuple(like.shape), like.stride())
-    return functools.partial(_encode, shape, strides, box_rows, like.get_device())
+_Buffer = ctypes.c_char * (_MAP_BYTES + _MAP_ALIGNMENT)
+_pack_sizes, _pack_strides, _pack_box = (struct.Struct(codes).pack for codes in ("4Q", "3Q", "4I"))
+_EVERY_ELEMENT = _pack_box(1, 1, 1, 1)
 
 
 # The allocator hands out the same few addresses over and over, and a map holds nothing but these arguments.
 @functools.lru_cache(maxsize=4096)
+def tensor_map(form: Form, box_rows: int, ordinal: int, address: int) -> bytes:
+    """Describe a tensor of 16-bit elements by (batch, head, length, dim), for boxes of one swizzled panel."""
+    return _encode(*form, box_rows, ordinal, address)
+
+
 def _encode(
     shape: tuple[int, ...], strides: tuple[int, ...], box_rows: int, ordinal: int, address: int
 ) -> bytes:
-    buffer = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
-    start = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % _MAP_ALIGNMENT
+    buffer = _Buffer()
+    start = -ctypes.addressof(buffer) % _MAP_ALIGNMENT
     driver.call_on(
         ordinal,
         "cuTensorMapEncodeTiled",
-        ctypes.c_void_p(start),
+        ctypes.byref(buffer, start),
         _UINT16,
-        len(shape),
+        4,
         ctypes.c_void_p(address),
-        (ctypes.c_uint64 * 4)(*shape[::-1]),
-        (ctypes.c_uint64 * 3)(2 * strides[2], 2 * strides[1], 2 * strides[0]),
-        (ctypes.c_uint32 * 4)(PANEL_COLUMNS, box_rows, 1, 1),
-        (ctypes.c_uint32 * 4)(1, 1, 1, 1),
+        _pack_sizes(shape[3], shape[2], shape[1], shape[0]),
+        _pack_strides(2 * strides[2], 2 * strides[1], 2 * strides[0]),
+        _pack_box(PANEL_COLUMNS, box_rows, 1, 1),
+        _EVERY_ELEMENT,
         _NO_INTERLEAVE,
         _SWIZZLE_128,
         _PROMOTE_128,
         _FILL_ZEROS,
     )
-    return ctypes.string_at(start, _MAP_BYTES)
+    return buffer.raw[start : start + _MAP_BYTES]

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._core import Blank, Call, Tensors, unexpanded
 from ..jit.compiler import Defines, Variant
 from . import abi
-from .combine import RAGGED
+from .family import BOUNDS, Kernels
 from .functions import arguments_read
 from .params import (
     COMMON_KEYS,
@@ -22,9 +22,6 @@ from .params import (
     score_strides,
     variant_defines,
 )
-from .passes import Kernels
-
-MASKS = frozenset({"mask", "mask_mod", "block_mask"})
 
 _LARGEST_PACKED_TILE = 128
 # A mask with more queries and more keys than this is read as it is, so that memory stays linear in length.
@@ -37,7 +34,7 @@ CLASSIFY = Variant(
     starts_early=True,
 )
 _SORTING_WARPS, _WARP_LANES = 4, 32
-# A warp that evaluates tiles takes more than one only when each multiprocessor has this many warps.
+# A warp that evaluates tiles takes more than one only when each SM has this many warps.
 _WANTED_WARPS = 128
 
 
@@ -58,6 +55,13 @@ def map_masks(call: Call, t: Tensors, tile_queries: int, tile_keys: int, reads: 
     if call.mask_mod is not None or t.block_mask is not None:
         return _MapOfScores(call, t, tile_queries, tile_keys)
     return MaskMap() if t.mask is None else _MapOfTensor(t.mask, tile_queries, tile_keys, reads)
+
+
+def mask_bits(call: Call, t: Tensors) -> tuple[bool, ...]:
+    """List whether a forward kernel can read the mask as packed bits, the better way first."""
+    if t.mask is None or call.mask_mod is not None or t.block_mask is not None:
+        return (False,)
+    return (True, False) if min(unexpanded(t.mask).shape[2:]) <= _LONGEST_PACKED else (False,)
 
 
 def differs_by(name: str, call: Call, t: Tensors) -> bool:
@@ -83,7 +87,7 @@ class _MapOfScores(MaskMap):
 
     def __init__(self, call: Call, t: Tensors, tile_queries: int, tile_keys: int) -> None:
         super().__init__()
-        rows = call.batch if differs_by("b", call, t) or not RAGGED.isdisjoint(call.features) else 1
+        rows = call.batch if differs_by("b", call, t) or not BOUNDS.isdisjoint(call.features) else 1
         heads = call.heads if differs_by("h", call, t) else 1
         shape = (rows, heads, ceil_div(call.q_len, tile_queries), ceil_div(call.kv_len, tile_keys))
         shape = (1, 1, 1, 1) if "packed" in call.features else shape
@@ -133,7 +137,7 @@ class _MapOfTensor(MaskMap):
         self._bits = None
         if reads == COMMON_KEYS and _has_common_keys(mask):
             self.defines = (("MASK_LAYOUT", COMMON_KEYS),)
-        if reads == PACKED_KEYS and min(queries, keys) <= _LONGEST_PACKED:
+        if reads == PACKED_KEYS:
             assert max(tile_queries, tile_keys) <= _LARGEST_PACKED_TILE
             self._bits = Blank.contiguous(
                 (self._blocks, tile_queries, 4, lane_bytes), torch.uint8, mask.device

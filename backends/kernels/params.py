@@ -1,7 +1,8 @@
 """A call in the form that kernels take: csrc/attention/variant.cuh's macros, and abi.cuh's structs."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,10 @@ from torch import Tensor
 from .._core import Call, Tensors
 from ..jit.compiler import Defines
 from . import abi, functions
+from .family import Shapes
+
+_Entry = TypeVar("_Entry")
+_pack_strides = abi.positional("Strides")
 
 DTYPE_CODES = {
     torch.float16: 1,
@@ -24,6 +29,7 @@ DTYPE_CODES = {
 MAX_LENGTH = 2**29 - 1
 MAX_BLOCKS = 2**31 - 1
 _MAX_TRAINED_QUERIES = 2**32 - 1
+MAX_DECODED_QUERIES = 16  # A call with no more counts as a decoding step, whose cache may grow.
 
 _NO_KEYS, _STRIDED_KEYS, _ADJACENT_KEYS, _PAIRED_KEYS, PACKED_KEYS, COMMON_KEYS = range(6)
 _NO_BLOCKS, WHOLE_TILES, _ANY_BLOCKS = range(3)
@@ -54,18 +60,23 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def for_width(table: Mapping[int, _Entry], width: int) -> _Entry:
+    """Look up a table whose keys, in rising order, are the widest head dims that its entries serve."""
+    return next(entry for widest, entry in table.items() if width <= widest)
+
+
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def size_refusals(call: Call, t: Tensors) -> list[str]:
+def size_refusals(call: Call) -> list[str]:
     """Give the reasons why a call is too large for 32-bit positions and block numbers."""
-    if max(t.q.shape[2], t.k.shape[2], call.kv_len) > MAX_LENGTH:
+    batch, _, q_rows, _ = call.out_shape
+    if max(q_rows, call.k_rows, call.kv_len) > MAX_LENGTH:
         return [f"takes lengths up to {MAX_LENGTH}"]
-    longest = max(t.q.shape[2], t.k.shape[2])
-    if call.heads * (t.q.shape[0] * longest // 16 + call.batch + 2) > MAX_BLOCKS:
+    if call.heads * (batch * max(q_rows, call.k_rows) // 16 + call.batch + 2) > MAX_BLOCKS:
         return [f"would need over {MAX_BLOCKS} blocks"]
-    if call.training and t.q.shape[:3].numel() > _MAX_TRAINED_QUERIES:
+    if call.training and batch * call.heads * q_rows > _MAX_TRAINED_QUERIES:
         return [f"trains on up to {_MAX_TRAINED_QUERIES} queries, over all rows and heads"]
     return []
 
@@ -107,12 +118,13 @@ def _key_layout(tensor: Tensor | None) -> int:
     return _ADJACENT_KEYS if tensor.stride(3) == 1 and tensor.shape[3] > 1 else _STRIDED_KEYS
 
 
-def row_strides(tensor: Tensor | None) -> bytes:
+def form_strides(shape: Sequence[int], strides: Sequence[int]) -> bytes:
     """Return a `Strides`. A batch of 1, as packed tensors have, gets stride 0."""
-    if tensor is None:
-        return b""
-    batch, head, row, _ = tensor.stride()
-    return abi.Strides(batch if tensor.shape[0] > 1 else 0, head, row)
+    return _pack_strides(strides[0] if shape[0] > 1 else 0, strides[1], strides[2])
+
+
+def row_strides(tensor: Tensor | None) -> bytes:
+    return b"" if tensor is None else form_strides(tensor.shape, tensor.stride())
 
 
 def broadcast_strides(tensor: Tensor) -> list[int]:
@@ -152,22 +164,18 @@ def input_packer(t: Tensors) -> Callable[[Tensors], bytes]:
 
 
 def problem_packer(call: Call, t: Tensors) -> abi.Packer:
-    """Fix the fields of `Problem` that stay the same while a cache grows."""
-    rows, _, q_rows, _ = t.q.shape
+    """Fix the fields of `Problem` that stay the same when only the lengths change."""
     block_queries, block_keys = block_size(call)
     return abi.packer(
         "Problem",
-        **{name: row_strides(getattr(t, name)) for name in ("q", "k_scale", "v_scale")},
+        **{name: row_strides(getattr(t, name)) for name in ("k_scale", "v_scale")},
         **{name: score_strides(getattr(t, name)) for name in ("mask", "bias", "block_mask")},
         **{name: typed_strides(getattr(t, name)) for name in _TYPED},
-        lse=abi.Strides(call.heads * q_rows if rows > 1 else 0, q_rows, 1),
         has_fixed_offset=call.q_offset is not None,
-        total_queries=rows * call.heads * q_rows,
         batch=call.batch,
         heads=call.heads,
         kv_heads=call.kv_heads,
-        group=call.heads // call.kv_heads,
-        q_rows=q_rows,
+        group=call.group,
         pages=t.k.shape[0],
         k_scale_dtype=_dtype_code(t.k_scale),
         v_scale_dtype=_dtype_code(t.v_scale),
@@ -182,16 +190,21 @@ def problem_packer(call: Call, t: Tensors) -> abi.Packer:
     )
 
 
-def pack_problem(pack: abi.Packer, call: Call, t: Tensors) -> bytes:
+def pack_problem(pack: abi.Packer, call: Call, shapes: Shapes) -> bytes:
     """Fill in the rest."""
-    page_size = t.k.shape[2]
+    (batch, heads, q_rows, _), page_size = shapes.q[0], shapes.k[0][2]
+    paged = "paged" in call.features
     return pack(
-        k=row_strides(t.k),
-        v=row_strides(t.v),
+        q=form_strides(*shapes.q),
+        k=form_strides(*shapes.k),
+        v=form_strides(*shapes.v),
+        lse=_pack_strides(heads * q_rows if batch > 1 else 0, q_rows, 1),
+        total_queries=batch * heads * q_rows,
+        q_rows=q_rows,
         fixed_offset=call.q_offset or 0,
         window_left=_OPEN if call.left is None else call.left,
         window_right=_OPEN if call.right is None else call.right,
-        k_rows=page_size if t.block_table is None else call.kv_len,
+        k_rows=call.kv_len if paged else page_size,
         page_size=page_size,
-        page_keys=b"" if t.block_table is None else _divisor(page_size),
+        page_keys=_divisor(page_size) if paged else b"",
     )

@@ -1,6 +1,12 @@
-"""A plan made of our own kernels: a forward pass and perhaps a backward one, compiled together."""
+"""A plan made of our own kernels, in two layers so that a new length costs little.
+
+A Program is all that was chosen, built and compiled. It is made for lengths that are rounded up, and so
+serves many calls. A KernelPlan adds one call's exact lengths and strides, which is a little arithmetic.
+"""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +16,9 @@ from .._core import (
     Blank,
     Call,
     DirectPlan,
+    Form,
     Gradients,
+    KernelConfig,
     Tensors,
     get_config,
     saved_form,
@@ -18,63 +26,115 @@ from .._core import (
 )
 from ..jit import compiler
 from . import abi
-from .params import input_packer, pack_problem, problem_packer, size_refusals
-from .passes import BackwardPass, ForwardPass, Results
+from .family import MASKS, Backward, Forward, Results, Shapes
+from .params import MAX_DECODED_QUERIES, input_packer, pack_problem, problem_packer, round_up
 
 _pack_params, _pack_outputs, _pack_saved = map(abi.positional, ("Params", "Outputs", "Saved"))
+# Rounded lengths keep this many leading bits, so they grow by under an eighth.
+_LEADING_BITS = 4
+_TOKEN_MULTIPLE = 128
+_MOST_PROGRAMS = 1024  # That a plan keeps for its other lengths.
+# With these, a dense call's kernels have buffers or operands that follow the exact number of keys.
+_SIZED_BY_KEYS = MASKS | {"bias", "int8", "float8", "paged"}
+
+
+def _rounded(length: int) -> int:
+    dropped = length.bit_length() - _LEADING_BITS
+    return -(-length >> dropped) << dropped if dropped > 0 else length
+
+
+def _bounds(call: Call) -> tuple[int, int, int, int]:
+    """Return q_len, kv_len and the length axes of q and k, rounded up where they change from step to step."""
+    q_len, kv_len, q_rows, k_rows = call.q_len, call.kv_len, call.out_shape[2], call.k_rows
+    if call.shared_prefix:  # Its kernel counts the tiles of the prefix from the exact number of tokens.
+        return q_len, kv_len, q_rows, k_rows
+    if "packed" in call.features:
+        q_len, q_rows = _rounded(q_len), _rounded(round_up(q_rows, _TOKEN_MULTIPLE))
+        if "paged" not in call.features:
+            kv_len, k_rows = _rounded(kv_len), _rounded(round_up(k_rows, _TOKEN_MULTIPLE))
+    elif q_len <= MAX_DECODED_QUERIES and _SIZED_BY_KEYS.isdisjoint(call.features):
+        kv_len = k_rows = _rounded(kv_len)
+    return q_len, kv_len, q_rows, k_rows
+
+
+def with_bounds(call: Call) -> Call:
+    """Return the call for which a Program is made."""
+    bounded, (batch, heads, _, dim) = call.copy(), call.out_shape
+    bounded.q_len, bounded.kv_len, q_rows, bounded.k_rows = _bounds(call)
+    bounded.out_shape = batch, heads, q_rows, dim
+    return bounded
+
+
+class Choice(NamedTuple):
+    family: Any  # A subclass of Forward or Backward.
+    config: KernelConfig
+
+
+class Program:
+    """A call's forward pass and perhaps its backward pass, which are compiled together."""
+
+    def __init__(self, call: Call, t: Tensors, choices: Sequence[Choice]) -> None:
+        self.call, self.choices = call, choices
+        passes = [family(call, t, config) for family, config in choices]
+        self.forward: Forward = passes[0]
+        self.backward: Backward | None = passes[1] if call.training else None
+        self.variants = self.forward.variants | (self.backward.variants if self.backward else {})
+
+    def load(self, backend: str) -> "Program":
+        loaded = compiler.load(backend, self.call.device, [*self.variants.values()], get_config().cache_dir)
+        self.kernels = dict(zip(self.variants, loaded, strict=True))
+        return self
 
 
 class KernelPlan(DirectPlan):
-    def __init__(
-        self, backend: str, call: Call, tensors: Tensors, forward: ForwardPass, backward: BackwardPass | None
-    ) -> None:
-        self._call, self._forward, self._backward = call, forward, backward
-        self.backward_reads_output = backward is None or backward.reads_output
+    def __init__(self, call: Call, tensors: Tensors, load: Callable[[Call, Tensors], Program]) -> None:
+        self._load, self._programs = load, dict[object, Program]()
         self._pack_inputs, self._pack_problem = input_packer(tensors), problem_packer(call, tensors)
-        self._problem = pack_problem(self._pack_problem, call, tensors)
-        self._out_strides = self._packed(call.out_strides)
-        rows, device = call.out_shape[:3], call.torch_device
-        self._lse = Blank.contiguous(rows, torch.float32, device) if call.needs_lse else None
-        self._saved = None
-        if backward:
-            shape, self._saved_strides = saved_form(rows, call.value_dim, call.dtype)
-            self._saved, self._planes = Blank(shape, self._saved_strides, torch.float32, device), shape[0]
-            self._has_residuals = backward.reads_output and self._planes > STATISTICS
-        variants = forward.variants | backward.variants if backward else forward.variants
-        loaded = compiler.load(backend, call.device, [*variants.values()], get_config().cache_dir)
-        self._kernels = dict(zip(variants, loaded, strict=True))
+        self._fit(call, Shapes.of(tensors), call.out_strides, lambda: tensors)
 
-    def into(self, strides: tuple[int, ...]) -> DirectPlan:
-        return self._but(_out_strides=self._packed(strides))
-
-    def resized(self, call: Call, tensors: Tensors) -> DirectPlan | None:
-        if self._backward or size_refusals(call, tensors):
-            return None
-        forward = self._forward.resized(call, tensors)
-        problem = pack_problem(self._pack_problem, call, tensors)
-        return self._but(_call=call, _forward=forward, _problem=problem) if forward else None
-
-    def _but(self, **changes: object) -> "KernelPlan":
-        plan = object.__new__(type(self))  # copy.copy takes several times as long.
-        plan.__dict__ = self.__dict__ | changes
+    def resized(
+        self, call: Call, forms: Sequence[Form], out_strides: Sequence[int], tensors: Callable[[], Tensors]
+    ) -> DirectPlan:
+        plan = object.__new__(KernelPlan)  # copy.copy takes several times as long.
+        plan.__dict__ = self.__dict__.copy()
+        plan._fit(call, tuple.__new__(Shapes, forms), out_strides, tensors)
         return plan
 
-    def _packed(self, strides: tuple[int, ...]) -> bytes:
-        batch, head, row, _ = strides
-        return abi.Strides(batch if self._call.out_shape[0] > 1 else 0, head, row)
+    def _fit(
+        self, call: Call, shapes: Shapes, out_strides: Sequence[int], tensors: Callable[[], Tensors]
+    ) -> None:
+        # Beside the lengths, a choice may depend on which sides of the window hide keys, and on k's layout.
+        k_strides = shapes.k[1]
+        key = _bounds(call), call.left, call.right, k_strides[1] < k_strides[2]
+        if (program := self._programs.get(key)) is None:
+            if len(self._programs) >= _MOST_PROGRAMS:
+                self._programs.clear()
+            program = self._programs[key] = self._load(with_bounds(call), tensors())
+        self._call, self._shapes, self._program = call, shapes, program
+        self._problem = pack_problem(self._pack_problem, call, shapes)
+        batch, heads, queries, _ = call.out_shape
+        self._out_strides = abi.Strides(out_strides[0] if batch > 1 else 0, out_strides[1], out_strides[2])
+        self._lse = self._saved = None
+        if call.needs_lse:
+            rows, device = (batch, heads, queries), call.torch_device
+            self._lse = Blank(rows, (heads * queries, queries, 1), torch.float32, device)
+            if program.backward:
+                self._saved = Blank(*saved_form(rows, call.value_dim, call.dtype), torch.float32, device)
+                self.backward_reads_output = program.backward.reads_output
+                self._has_residuals = self.backward_reads_output and self._saved.shape[0] > STATISTICS
 
     def write(self, tensors: Tensors, out: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        lse = saved = None
         if self._lse is None:
-            lse = saved = None
             outputs = _pack_outputs(out.data_ptr(), 0, b"", self._out_strides)
         else:
-            lse, saved = self._lse.new(), self._saved.new() if self._saved else None
-            packed = (
-                b"" if saved is None else _pack_saved(saved.data_ptr(), self._planes, self._has_residuals)
-            )
+            lse, packed = self._lse.new(), b""
+            if self._saved:
+                saved = self._saved.new()
+                packed = _pack_saved(saved.data_ptr(), self._saved.shape[0], self._has_residuals)
             outputs = _pack_outputs(out.data_ptr(), lse.data_ptr(), packed, self._out_strides)
-        params = _pack_params(self._pack_inputs(tensors), self._problem)
-        self._forward.run(self._kernels, tensors, params, outputs)
+        params, program = _pack_params(self._pack_inputs(tensors), self._problem), self._program
+        program.forward.run(program.kernels, tensors, self._shapes, params, outputs)
         return lse, saved
 
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -100,16 +160,17 @@ class KernelPlan(DirectPlan):
         d_out: Tensor,
         d_lse: Tensor | None,
     ) -> Gradients:
-        assert self._backward is not None
+        program = self._program
+        assert program.backward is not None
+        assert self._saved is not None
         if saved is None:  # The LSE comes from elsewhere. A row with no keys has -inf there.
             saved = torch.stack([torch.zeros_like(lse), (lse / math.log(2)).masked_fill(lse == -math.inf, 0)])
-        if saved.shape[0] == self._planes:
-            saved = with_strides(saved, self._saved_strides)
-            packed = _pack_saved(saved.data_ptr(), self._planes, self._has_residuals)
+        if saved.shape == self._saved.shape:
+            saved = with_strides(saved, self._saved.strides)
+            packed = _pack_saved(saved.data_ptr(), saved.shape[0], self._has_residuals)
         else:
             saved = saved.permute(1, 2, 0, 3).contiguous()
             packed = _pack_saved(saved.data_ptr(), STATISTICS, False)
-        d_lse = None if d_lse is None else d_lse.contiguous()
-        results = Results(out, lse.contiguous(), packed, d_out, d_lse)
+        results = Results(out, lse.contiguous(), packed, d_out, None if d_lse is None else d_lse.contiguous())
         params = _pack_params(self._pack_inputs(tensors), self._problem)
-        return self._backward.run(self._kernels, tensors, params, results)
+        return program.backward.run(program.kernels, tensors, self._shapes, params, results)

@@ -1,4 +1,4 @@
-"""Small random calls that resemble a given one, so that they are likely to be served by the same kernels."""
+"""Small random calls that resemble a given one, so that the same kernels can serve them."""
 
 import math
 from collections.abc import Iterator
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from .._core import Call, Tensors, dense_strides, describe, gather, unexpanded
-from .combine import RAGGED
-from .params import block_size, ceil_div
-from .split import MAX_QUERIES
+from .family import BOUNDS
+from .params import MAX_DECODED_QUERIES, block_size, ceil_div
 
 Arguments = dict[str, Any]  # Those of attention(), on the CPU.
 
@@ -18,7 +17,6 @@ Arguments = dict[str, Any]  # Those of attention(), on the CPU.
 _QUERIES, _KEYS, _DECODING_KEYS = 144, 256, 384
 _INVARIANT_KEYS = 640  # More than one of the stretches that are summed apart.
 _MOST_BATCH, _PAGE_SIZE = 2, 16
-# The least that is worth sharing, on a GPU of one multiprocessor.
 _SHARING_BATCH, _SHARED_KEYS = 4, 256
 # Decoding kernels depend on a group's rows, and on how many key heads make a run of so many bytes.
 _MOST_GROUP, _MOST_ROWS, _MOST_KEY_HEADS, _RUN_BYTES = 8, 64, 4, 256
@@ -37,15 +35,13 @@ def probes(call: Call, t: Tensors) -> Iterator[Arguments]:
     """Yield the arguments of small calls, the likeliest first. Options that are unknown here are left out."""
     most_queries = _QUERIES + call.q_len % _LENGTH_MULTIPLE if t.kv_indices is None else _LISTING_QUERIES
     q_len = min(call.q_len, most_queries)
-    keys = _KEYS if q_len > MAX_QUERIES else _DECODING_KEYS
+    keys = _KEYS if q_len > MAX_DECODED_QUERIES else _DECODING_KEYS
     if "batch_invariant" in call.features:
         keys = _INVARIANT_KEYS
     kv_len = keys + call.kv_len % _LENGTH_MULTIPLE
     yield _arguments(call, t, q_len, kv_len)
     if call.kv_len < kv_len:
         yield _arguments(call, t, q_len, call.kv_len)
-    if q_len > MAX_QUERIES:  # A short chunk of a long sequence may go to the kernels for decoding.
-        yield _arguments(call, t, MAX_QUERIES, kv_len)
 
 
 def described(arguments: Arguments, like: Call) -> tuple[Call, Tensors]:
@@ -78,15 +74,13 @@ def _arguments(call: Call, t: Tensors, q_len: int, kv_len: int) -> Arguments:
         return normal(*(1 if given == 1 else size for given, size in sizes))
 
     run_heads = _RUN_BYTES // math.gcd(_RUN_BYTES, call.head_dim * t.k.element_size())
-    kv_heads = math.gcd(call.kv_heads, run_heads, _MOST_KEY_HEADS) if q_len <= MAX_QUERIES else 1
+    kv_heads = math.gcd(call.kv_heads, run_heads, _MOST_KEY_HEADS)
     most_group = min(_MOST_GROUP, max(_MOST_ROWS // q_len, 2))
     if t.kv_indices is not None:
         most_group = _MOST_ROWS
     elif max(call.head_dim, call.value_dim) >= _WIDE_FROM or "batch_invariant" in has:
-        most_group = -(-_MOST_ROWS // q_len)
+        most_group = max(-(-_MOST_ROWS // q_len), 2)
     heads = kv_heads * min(call.heads // call.kv_heads, most_group)
-    if q_len > MAX_QUERIES and heads == 1:  # Too few blocks would never get the large tiles.
-        heads = kv_heads = 2
     keys = (batch, kv_heads, kv_len)
     made: Arguments = {"q": like(t.q, normal(batch, heads, q_len, call.head_dim))}
     if t.block_table is not None:
@@ -120,9 +114,9 @@ def _arguments(call: Call, t: Tensors, q_len: int, kv_len: int) -> Arguments:
         made["score_mod"] = lambda score, b, h, p, j: score + table[h, j] + score.tanh() / 8
     if call.mask_mod is not None:
         made["mask_mod"] = lambda b, h, p, j: (p // _STRIPE + j // _STRIPE + b) % 3 > 0
-    if not RAGGED.isdisjoint(has):
+    if not BOUNDS.isdisjoint(has):
         made["kv_lens"] = torch.tensor([kv_len - kv_len // 3, *[kv_len] * (batch - 1)], device="cpu")
-    if not has.isdisjoint(RAGGED - {"kv_lens"}):
+    if not has.isdisjoint(BOUNDS - {"kv_lens"}):
         made["kv_starts"] = torch.tensor([kv_len // 5, *[0] * (batch - 1)], device="cpu")
     for name in "qkv":
         made[name].requires_grad_(call.training)
@@ -132,6 +126,6 @@ def _arguments(call: Call, t: Tensors, q_len: int, kv_len: int) -> Arguments:
         "scale": (-1 if "nonpositive_scale" in has else 1) * call.head_dim**-0.5,
         "softcap": _SOFTCAP if call.softcap else None,
         "dropout_p": _NO_DROPOUT if call.dropout_p else 0.0,
-        "return_lse": True,
+        "return_lse": "lse" in has or "8bit" not in has,  # With it, 8-bit products take another kernel.
         "precision": "8bit" if "8bit" in has else "exact",
     }

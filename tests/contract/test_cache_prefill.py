@@ -1,11 +1,9 @@
 """Many queries on a paged or 8-bit cache, whose rows our kernels gather and widen into tiles."""
 
-from unittest import mock
-
 import pytest
 import torch
 
-from attn_dispatch.backends.flash.sm90 import widened
+from attn_dispatch._selection.pins import pin
 
 from ..support.cases import BF16, F16, F32, F64, paged, qkv, quantized
 from ..support.targets import TARGETS, on_targets
@@ -38,8 +36,8 @@ def test_each_way_to_share_rows_among_threads(target, layout):
 
 
 @pytest.mark.parametrize("layout", [x for x in LAYOUTS if x[3]], ids=str)
-def test_a_cache_that_is_widened_first(target, layout):
-    with mock.patch.object(widened, "pays", return_value=True):
+def test_a_cache_that_is_dequantized_first(target, layout):
+    with pin("sm90/forward dequantizes_first=true"):
         target.check(prefill(*layout) | {"window": (100, 0)})
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from attn_dispatch._execution import route_cache
-from attn_dispatch.backends.kernels import combine as merge
-from attn_dispatch.backends.kernels import split
+from attn_dispatch._selection.pins import pin
+from attn_dispatch.backends.kernels import split_kv
 
 from .. import emulator
 from ..support.cases import BF16, boundaries, packed, paged, qkv, quantized, randn
@@ -21,15 +21,11 @@ def _enough_blocks_to_split(monkeypatch):
     monkeypatch.setattr(emulator, "MULTIPROCESSORS", 14)
 
 
-@pytest.fixture(params=["joined by a block", "merged by a kernel"])
-def _meeting(request, monkeypatch):
-    """Also balance these short rows as if they were long."""
-    monkeypatch.setattr(split, "_MOST_FUSED_BYTES", 2**30 if "block" in request.param else 0)
-    monkeypatch.setattr(split, "_SHORT_RAGGED", 0)
-    monkeypatch.setattr(split, "_SHORT_EQUAL", 0)
-    route_cache.forget_routes()
-    yield
-    route_cache.forget_routes()
+@pytest.fixture(params=["combined by a block", "combined by a kernel"])
+def _meeting(request):
+    """Also give these short rows Stream-K, as if they were long."""
+    with pin(f"* stream_k=true fused_combine={'block' in request.param}"):
+        yield
 
 
 def cache(batch, kv_len, heads=4, kv_heads=2, q_len=1, dim=64):
@@ -170,7 +166,7 @@ def test_results_repeat_whatever_the_scratch_space_held(target, monkeypatch):
     arguments = target.require(with_lengths([2500, 40, 1700]))
     first = target.attention(**arguments)
     scratch = torch.empty(2**19, device=first.device)
-    monkeypatch.setattr(merge, "Blank", lambda *form: SimpleNamespace(new=lambda: scratch))
+    monkeypatch.setattr(split_kv, "Blank", lambda *form: SimpleNamespace(new=lambda: scratch))
     route_cache.forget_routes()
     for fill in (0, 1, -1, None, None):
         if fill is not None:
@@ -193,8 +189,8 @@ def test_blocks_never_join_stale_parts(target, sizes, lengths):
 
 
 @pytest.mark.usefixtures("_meeting")
-@pytest.mark.parametrize("_meeting", ["merged by a kernel"], indirect=True)
+@pytest.mark.parametrize("_meeting", ["combined by a kernel"], indirect=True)
 @pytest.mark.parametrize("name", ["more parts than loads in flight", "left padding, drafts and sinks"])
-def test_the_merge_of_a_large_output(target, name, monkeypatch):
-    monkeypatch.setattr(merge, "_WIDE_FROM_ELEMENTS", 0)
-    target.check(CASES[name]() | {"return_lse": True})
+def test_the_combine_kernel_for_a_large_output(target, name):
+    with pin("* combine_runs=4"):
+        target.check(CASES[name]() | {"return_lse": True})

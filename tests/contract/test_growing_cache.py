@@ -10,7 +10,7 @@ from attn_dispatch._selection import faults
 from attn_dispatch.backends.jit.driver import Kernel
 
 from ..emulator import EmulatedKernel
-from ..support.cases import qkv, randn
+from ..support.cases import packed, qkv, randn
 from ..support.targets import TARGETS, on_targets
 
 pytestmark = on_targets(t for t in TARGETS if "flash" in t.name or "fp32" in t.name)
@@ -125,3 +125,31 @@ def test_the_log_names_the_kernel(target, caplog):
         target.attention(**target.local(step(500, q_len=1)))
     kernel = "fp32/decode" if "fp32" in target.name else "decode/split_kv"
     assert any(line.startswith("serves") and line.endswith(kernel) for line in caplog.messages)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_new_token_counts_resize_a_packed_route(target, choices, grad):
+    """Nearby counts share kernels that were laid out for a rounded count, and far ones get their own."""
+    batches = [([70, 60], [70, 60]), ([71, 62], [75, 62]), ([3, 126], [3, 140]), ([200, 90], [200, 95])]
+    for q_lens, kv_lens in batches:
+        bounds = {"max_seqlen_q": max(q_lens), "max_seqlen_k": max(kv_lens), "causal": True}
+        arguments = target.local(packed(q_lens, kv_lens, 4, kv_heads=2, grad=grad) | bounds)
+        target.attention(**arguments)
+    assert len(choices) == 1
+    for q_lens, kv_lens in batches[::-1]:
+        bounds = {"max_seqlen_q": max(q_lens), "max_seqlen_k": max(kv_lens), "causal": True}
+        target.compare(packed(q_lens, kv_lens, 4, kv_heads=2, grad=grad) | bounds)
+
+
+@pytest.mark.parametrize("layout", ["bhsd", "bshd"])
+def test_a_resized_route_gives_the_bits_of_a_new_one(target, choices, layout):
+    calls = [target.local(step(n, n, layout=layout, causal=True)) for n in (130, 131, 40, 260)]
+    if layout == "bhsd":  # As a projection leaves them.
+        calls = [call | {name: call[name].transpose(1, 2) for name in "qkv"} for call in calls]
+    resized = [target.attention(**call) for call in calls]
+    assert len(choices) == 1
+    for call, out in zip(calls, resized, strict=True):
+        route_cache.forget_routes()
+        fresh = target.attention(**call)
+        assert torch.equal(out, fresh)
+        assert out.stride() == fresh.stride()

@@ -50,4 +50,4 @@ def test_backends_see_the_core_through_one_module_and_not_each_other():
 def test_the_compiler_knows_nothing_of_attention_or_the_settings():
     edges = imports("backends/jit", ["attn_dispatch", "backends", "jit"])
     used = {target[2] for _, target in edges if target[1] == "_core"}
-    assert used == {"AttnDispatchError", "Device", "OLD_GPU_CURE", "log"}
+    assert used == {"AttnDispatchError", "Device", "Form", "OLD_GPU_CURE", "log"}

@@ -83,7 +83,7 @@ def test_scratch_space_is_smaller_than_the_inputs(arch):
         if registry.load("flash").precision(call) == "8bit":
             served += 1
             assert (
-                registry.load("flash").passes(call, tensors)[0]._rounding.scratch.meta().numel()
+                registry.load("flash").program(call, tensors).forward.workspace.shape[0]
                 <= q.nbytes + 2 * k.nbytes
             )
     assert served > 50

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attn_dispatch import InputError, attention, configure, explain
-from attn_dispatch._execution import attend, route_cache
+from attn_dispatch._execution import route_cache
 from attn_dispatch.backends.math import BACKEND as MATH
 
 from ..support.cases import F32, paged, qkv, sharing
@@ -23,7 +23,7 @@ def test_a_changing_value_makes_few_plans_and_never_promises_more(monkeypatch):
     monkeypatch.setattr(
         MATH, "prepare", lambda call, t: planned.append(call.shared_prefix) or prepare(call, t)
     )
-    monkeypatch.setattr(attend, "MAX_ROUTES", 50)
+    monkeypatch.setattr(route_cache, "_MOST_ROUTES", 100)
     arguments = cache(1024)
     expected = attention(**arguments | {"shared_prefix": None})
     assert planned.pop() == 0

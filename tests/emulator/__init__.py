@@ -24,6 +24,7 @@ import attn_dispatch
 from attn_dispatch._contract.device import absent_gpu
 from attn_dispatch._selection import registry
 from attn_dispatch.backends.jit import compiler, tensor_map
+from attn_dispatch.backends.kernels import first_use
 from attn_dispatch.backends.kernels.plan import KernelPlan
 
 HERE = Path(__file__).parent
@@ -97,45 +98,45 @@ class EmulatedBackend(attn_dispatch.Backend):
 
     def __init__(self, backend, arch):
         self.name = emulated_name(backend, arch)
-        self._real = registry.load(backend)
-        self._gpu = absent_gpu(arch)._replace(multiprocessors=MULTIPROCESSORS)
+        self.real = registry.load(backend)
+        self.gpu = absent_gpu(arch)._replace(multiprocessors=MULTIPROCESSORS)
 
     def support(self, device):
-        return dataclasses.replace(self._real.support(self._gpu), devices=("cpu",))
+        return dataclasses.replace(self.real.support(self.gpu), devices=("cpu",))
 
     def declines(self, call, tensors):
-        return self._real.declines(dataclasses.replace(call, device=self._gpu), tensors)
+        return self.real.declines(dataclasses.replace(call, device=self.gpu), tensors)
 
     def explain_kernels(self, call, tensors):
-        return self._real.explain_kernels(dataclasses.replace(call, device=self._gpu), tensors)
+        return self.real.explain_kernels(dataclasses.replace(call, device=self.gpu), tensors)
+
+    def explain_configs(self, call, tensors):
+        return self.real.explain_configs(dataclasses.replace(call, device=self.gpu), tensors)
 
     def precision(self, call):
-        return self._real.precision(dataclasses.replace(call, device=self._gpu))
+        return self.real.precision(dataclasses.replace(call, device=self.gpu))
 
     def dropout_mask(self):
-        return self._real.dropout_mask()
+        return self.real.dropout_mask()
 
     def prepare(self, call, tensors):
-        call = dataclasses.replace(call, device=self._gpu)
-        with mock.patch.object(compiler, "load", _load):
-            return EmulatedPlan(self.name, call, tensors, *self._real.passes(call, tensors))
+        return KernelPlan(call, tensors, self._load)
+
+    def _load(self, call, tensors):
+        with mock.patch.object(compiler, "load", _load), mock.patch.object(first_use, "check"):
+            return self.real.load(dataclasses.replace(call, device=self.gpu), tensors)
 
     def prepare_tangent(self, call, tensors):
         with mock.patch.object(compiler, "load", _load):
-            return self._real.prepare_tangent(dataclasses.replace(call, device=self._gpu), tensors)
+            return self.real.prepare_tangent(dataclasses.replace(call, device=self.gpu), tensors)
 
     def prepare_append(self, device, tensors, step):
         with mock.patch.object(compiler, "load", _load):
-            return self._real.prepare_append(self._gpu, tensors, step)
+            return self.real.prepare_append(self.gpu, tensors, step)
 
 
 def _load(backend, gpu, variants, cache_dir):
     return [EmulatedKernel(variant, gpu) for variant in variants]
-
-
-class EmulatedPlan(KernelPlan):
-    def resized(self, call, tensors):
-        return super().resized(dataclasses.replace(call, device=self._call.device), tensors)
 
 
 def _encode_tensor_map(shape, strides, box_rows, ordinal, address):
@@ -170,9 +171,10 @@ def emulating(backend, arch):
         (torch.Tensor, "new_empty_strided"),
     ]
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: [changed() for changed in registry.on_change])
+        stack.callback(registry.changed)
         stack.enter_context(mock.patch.dict(registry._loaders()))
         stack.enter_context(mock.patch.object(tensor_map, "_encode", _encode_tensor_map))
+        stack.callback(tensor_map.tensor_map.cache_clear)
         for owner, name in allocators:
             stack.enter_context(mock.patch.object(owner, name, poisoned(getattr(owner, name))))
         attn_dispatch.register_backend(EmulatedBackend(backend, arch))

@@ -27,8 +27,7 @@ def variants_for(arch, arguments):
         call, tensors, _ = select(
             *gather(arguments["q"], arguments["k"], arguments["v"], options), attn_dispatch.get_config()
         )
-    passes = filter(None, BACKEND.passes(call, tensors))
-    return {job: variant for one in passes for job, variant in one.variants.items()}
+    return BACKEND.program(call, tensors).variants
 
 
 def meta_call(q_len, dim, *, dtype=torch.float16, kv_dtype=None, grad=False, batch=4, kv_heads=8):

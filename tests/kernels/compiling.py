@@ -82,8 +82,11 @@ def flash_variants(arch, dim, value_dim=None, *, q_len=4096, kv_len=4096, group=
     call, tensors, selection = route.select(tensors, options, config)
     if "tangent" in features:
         return [tangent.variant(call, tensors)] if tangent.serves(call) else []
-    passes = registry.load("flash").passes(call, tensors) if selection.explain().backend else ()
-    return [variant for one in passes if one for variant in one.variants.values()]
+    return (
+        [*registry.load("flash").program(call, tensors).variants.values()]
+        if selection.explain().backend
+        else []
+    )
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attn_dispatch
-from attn_dispatch.backends.kernels import mask_map
+from attn_dispatch._selection.pins import pin
 
 from ..support.cases import qkv, randn
 from ..support.targets import TARGETS, on_targets
@@ -84,7 +84,7 @@ def test_a_mask_of_keys_alone(target, dim):
 
 
 @targets("flash")
-def test_a_mask_too_long_to_pack(target, monkeypatch):
-    monkeypatch.setattr(mask_map, "_LONGEST_PACKED", 128)
+def test_a_mask_that_is_not_packed_into_bits(target):
     mask = random_mask(129, 131) & (torch.arange(129) >= 128)[:, None]
-    target.check(qkv(1, 1, 129, 131, DIM) | {"mask": mask})
+    with pin("* mask_bits=false"):
+        target.check(qkv(1, 1, 129, 131, DIM) | {"mask": mask})

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import random
 import warnings
 from types import SimpleNamespace
 
@@ -17,13 +18,13 @@ from attn_dispatch._contract.tolerance import judge
 from attn_dispatch._execution import route
 from attn_dispatch._execution.gather import gather
 from attn_dispatch._selection import registry
-from attn_dispatch.backends.flash import eight_bit
 from attn_dispatch.backends.jit import compiler, driver
 from attn_dispatch.backends.kernels import first_use, probe
 
 from .. import emulator
-from ..support.cases import F16, case, qkv
+from ..support.cases import F16, F32, case, qkv
 from ..support.mixes import COVER, within
+from ..support.pins import eight_bits_at_any_size
 from .compiling import SLOW, require_nvrtc
 
 pytestmark = [pytest.mark.emulated, pytest.mark.skipif(not emulator.AVAILABLE, reason=emulator.NEEDS)]
@@ -122,10 +123,12 @@ def test_other_functions_stand_in_for_the_calls_own(gpu):
 
 
 @pytest.mark.parametrize("broken", [None, ("EIGHT_BIT", 1)])
-def test_8_bit_products_are_checked_with_their_own_tolerance(gpu, broken, monkeypatch):
-    monkeypatch.setattr(eight_bit, "gains", lambda call: call.kv_len == 999)
+def test_8_bit_products_are_checked_with_their_own_tolerance(gpu, broken):
     gpu.broken, arguments = broken, qkv(1, 2, 20, 999, 64, dtype=F16, grad=False) | {"softcap": 1.5}
-    with pytest.raises(first_use.WrongResultError, match="quantize") if broken else contextlib.nullcontext():
+    with (
+        pytest.raises(first_use.WrongResultError, match="quantize") if broken else contextlib.nullcontext(),
+        eight_bits_at_any_size(),
+    ):
         attn_dispatch.attention(**arguments, precision="8bit", backend="flash")
     assert gpu.checks == 1
     assert all(dict(v.defines)["EIGHT_BIT"] or "EXACT_FALLBACK" in dict(v.defines) for v in gpu.loaded)
@@ -185,12 +188,40 @@ ONLY_FLASH = {
     ],
 )
 def test_small_call_needs_no_kernel_but_the_large_ones(backend, arch, name):
-    options, planner = dict((LARGE | ONLY_FLASH)[name]), registry.load(backend).passes
+    options = dict((LARGE | ONLY_FLASH)[name])
     q, k, v = (options.pop(name) for name in "qkv")
     with attn_dispatch.configure(arch=arch, batch_invariant="invariant" in name) as config:
         call, tensors, _ = route.select(*gather(q, k, v, options), config)
-    wanted = first_use._variants(planner(call, tensors))
-    assert first_use._variants(first_use._closest(planner, call, tensors, wanted).passes) == wanted
+    program = registry.load(backend).program(call, tensors)
+    assert tried_variants(program, tensors) == program.variants
+
+
+def tried_variants(program, tensors):
+    return first_use.variants_of(first_use.trial_of(program, tensors))
+
+
+@pytest.mark.parametrize(("backend", "arch"), [("flash", 75), ("flash", 89), ("fp32", 61), ("fp32", 80)])
+def test_calls_of_any_size_are_checked_on_their_own_main_kernels(backend, arch):
+    draw, served = random.Random(arch), 0
+    for _ in range(150):
+        batch, q_len, kv_len = (round(2 ** draw.uniform(0, bits)) for bits in (7, draw.choice([5, 13]), 13))
+        kv_heads, dim = draw.choice([1, 2, 3, 8]), draw.choice([40, 64, 96, 128, 256, 512])
+        dtype, grad = F32 if arch == 80 else F16, draw.random() < 0.4
+        q = meta(batch, kv_heads * draw.choice([1, 4, 7, 32]), q_len, dim, dtype=dtype, grad=grad)
+        k = meta(batch, kv_len, kv_heads, dim, dtype=dtype).transpose(1, 2)
+        options = {"causal": draw.random() < 0.5, "precision": draw.choice(["exact", "8bit"])}
+        if draw.random() < 0.3:
+            options["kv_lens"] = meta(batch, dtype=torch.int32)
+        with attn_dispatch.configure(arch=f"sm_{arch}") as config:
+            call, tensors, selection = route.select(*gather(q, k, k, options | {"backend": backend}), config)
+        if selection.explain().backend:
+            served += 1
+            program = registry.load(backend).program(call, tensors)
+            tried = tried_variants(program, tensors)
+            assert all(
+                tried[job] == wanted for job, wanted in program.variants.items() if job != "combine"
+            ), call
+    assert served > 80
 
 
 @pytest.mark.parametrize("mix", COVER, ids=str)

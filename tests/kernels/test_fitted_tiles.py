@@ -2,7 +2,8 @@
 
 import pytest
 
-from attn_dispatch.backends.flash.sm90 import forward_tiles
+import attn_dispatch
+from attn_dispatch._selection.pins import pin
 
 from ..support.cases import qkv
 from ..support.targets import TARGETS, on_targets
@@ -22,16 +23,15 @@ pytestmark = on_targets(HOPPER)
         (190, 2300, 128, "8bit", 3, 96),
     ],
 )
-def test_each_fitted_tile(target, monkeypatch, q_len, kv_len, dim, precision, groups, keys):
-    chosen, shared_bytes = [], forward_tiles.HopperTile.shared_bytes
-    monkeypatch.setattr(
-        forward_tiles.HopperTile,
-        "shared_bytes",
-        lambda *given: chosen.append(given[0]) or shared_bytes(*given),
+def test_each_fitted_tile(target, q_len, kv_len, dim, precision, groups, keys):
+    arguments, wanted = (
+        qkv(1, 1, q_len, kv_len, dim, grad=False) | {"precision": precision},
+        f"sm90/forward {groups=} {keys=}",
     )
-    monkeypatch.setattr(forward_tiles, "LEAST_FITTED_ITEMS", 0)
-    gainful = {usual: (three, 2) for usual, (three, _) in forward_tiles.THREE_GROUPS.items()}
-    monkeypatch.setattr(forward_tiles, "THREE_GROUPS", gainful)
-    target.check(qkv(1, 1, q_len, kv_len, dim, grad=False) | {"precision": precision})
-    # An 8-bit call also plans an exact kernel, for the heads that 8 bits cannot hold.
-    assert [tile for tile in chosen if tile.int8_keys == (precision == "8bit")][-1][:2] == (groups, keys)
+    with pin(wanted):
+        assert (
+            attn_dispatch.explain(**target.local(arguments), backend=target.backend)
+            .configs[0]
+            .startswith(wanted)
+        )
+        target.check(arguments)

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import attn_dispatch
+from attn_dispatch._contract.device import absent_gpu
 from attn_dispatch._contract.tolerance import judge
+from attn_dispatch._selection import registry
 from attn_dispatch.backends.kernels import mask_map
 
 from ..support.cases import F32, key_lists, packed, paged, qkv, randn
@@ -141,8 +143,10 @@ def test_each_tile_is_empty_or_full_if_it_can_be(target, blocks, monkeypatch):
         return maps[-1]
 
     monkeypatch.setattr(mask_map._MapOfScores, "run", spy)
-    monkeypatch.setattr(mask_map, "_WANTED_WARPS", 1)
-    index = torch.arange(640)
+    monkeypatch.setattr(
+        registry.load(target.backend), "gpu", absent_gpu(90)._replace(multiprocessors=1), raising=False
+    )  # Warps take several tiles.
+    index = torch.arange(1152)
 
     def mask_mod(b, h, p, j):
         return ((p - j).abs() < 150 + 200 * b) | ((p == 600) & (j == 127))
@@ -150,13 +154,13 @@ def test_each_tile_is_empty_or_full_if_it_can_be(target, blocks, monkeypatch):
     visible = mask_mod(torch.arange(2).view(2, 1, 1, 1), 0, index[:, None], index)
     options = {"mask_mod": mask_mod}
     if blocks:
-        grid = torch.rand(1, 1, *(math.ceil(640 / size) for size in blocks)) < 0.7
+        grid = torch.rand(1, 1, *(math.ceil(1152 / size) for size in blocks)) < 0.7
         options, visible = (
             {"block_mask": grid, "block_size": blocks},
             grid[..., index[:, None] // blocks[0], index // blocks[1]],
         )
-    target.attention(**target.local(call(target, 2, 1, 640, 640, grad=False) | options))
-    tiles = visible.unflatten(3, (5, 128)).unflatten(2, (5, 128))
+    target.attention(**target.local(call(target, 2, 1, 1152, 1152, grad=False) | options))
+    tiles = visible.unflatten(3, (9, 128)).unflatten(2, (9, 128))
     assert torch.equal(maps[0][0].cpu().long(), tiles.any((3, 5)).long() + tiles.all((3, 5)))
 
 

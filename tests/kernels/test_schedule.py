@@ -43,8 +43,10 @@ def test_heads_that_share_keys_stay_in_one_section(group, tile_heads, streams, k
 
 
 @on_targets(t for t in TARGETS if t.name in ("emulated-flash-90", "flash-cuda"))
-@pytest.mark.parametrize("least_last", [1, 3])
-def test_sections_of_unequal_width_cover_every_tile(target, least_last, monkeypatch):
-    cut = schedule.cut_sections
-    monkeypatch.setattr(schedule, "cut_sections", lambda streams, *_: cut(streams, 2, least_last))
-    target.compare(qkv(1, 7, 140, dim=64) | {"causal": True})
+def test_sections_of_unequal_width_cover_every_tile(target):
+    """Each section has a group's two heads, and the last has enough for a wave of blocks."""
+    target.compare(
+        qkv(1, 6 if target.emulates else 150, 200, dim=64, kv_heads=3 if target.emulates else 75)
+        | {"causal": True}
+    )
+    target.compare(qkv(1, 7 if target.emulates else 151, 140, dim=64) | {"causal": True})

@@ -1,7 +1,5 @@
 """The edges of flash's kernels for short sequences. Each call has more items than the GPU has blocks."""
 
-import dataclasses
-
 import pytest
 import torch
 
@@ -26,13 +24,8 @@ def on(arch):
 @pytest.fixture(autouse=True)
 def _few_blocks(monkeypatch):
     """Makes small calls go round the loop over items, as large ones do."""
-    grid = blocks.Block.grid
-
-    def on_small_gpu(block, call, t):
-        small = dataclasses.replace(call, device=call.device._replace(multiprocessors=4))
-        return grid(block._replace(resident=1), small, t)
-
-    monkeypatch.setattr(blocks.Block, "grid", on_small_gpu)
+    grid = blocks.grid
+    monkeypatch.setattr(blocks, "grid", lambda call, t, room: grid(call, t, 4))
 
 
 def serving(arguments, backend):

@@ -3,7 +3,8 @@
 import pytest
 
 from ..support.cases import F16, OptionSet, qkv, randn
-from ..support.targets import emulated, on_targets, short_kernels
+from ..support.pins import short_kernels
+from ..support.targets import emulated, on_targets
 
 
 def on(*architectures):

@@ -8,6 +8,7 @@ from attn_dispatch._contract.reference import run
 
 from ..support.cases import boundaries, packed, qkv
 from ..support.targets import TARGETS, on_targets
+from ..support.unchecked import unchecked_indices
 
 DIM = 16
 
@@ -48,7 +49,8 @@ def test_boundaries_that_decrease_do_not_hang(target):
     arguments = packed([20, 20, 20, 20], [200, 200, 200, 200], 1, DIM)
     arguments["cu_seqlens_k"] = boundaries([100, 500, -600, 800])
     arguments = target.local(arguments)
-    target.attention(**arguments).sum().backward()
+    with unchecked_indices():
+        target.attention(**arguments).sum().backward()
     assert arguments["q"].grad.isfinite().all()
 
 

@@ -28,8 +28,7 @@ def variants(model, batch, q_len, kv_len, *, by_token=False, padded=False, train
     tensors = Tensors(meta(heads, q_len), meta(kv_heads, kv_len), meta(kv_heads, kv_len), kv_starts=starts)
     options = CAUSAL._replace(needs_grad=training)
     call, tensors, _ = route.select(tensors, options, attn_dispatch.get_config())
-    passes = registry.load("flash").passes(call, tensors)
-    return {variant for one in passes if one for variant in one.variants.values()}
+    return set(registry.load("flash").program(call, tensors).variants.values())
 
 
 @pytest.fixture(params=["sm_80", "sm_90"])

@@ -3,17 +3,19 @@
 Each variant takes seconds to emulate, so only the cases in QUICK are, unless --emulate-all is given.
 """
 
+import contextlib
+
 import pytest
 import torch
 
 import attn_dispatch
-from attn_dispatch.backends.flash import strips
-from attn_dispatch.backends.flash.wide import forward, prefix, tiled
+from attn_dispatch._selection.pins import pin
+from attn_dispatch.backends.flash.wide import divisions
 from attn_dispatch.backends.jit import compiler
-from attn_dispatch.backends.kernels import split
 
 from .. import emulator
 from ..support.cases import BF16, F16, OptionSet, boundaries, key_lists, paged, qkv, quantized
+from ..support.pins import any_prefix_shared
 from ..support.targets import TARGETS, emulated, moved
 from ..support.unchecked import unchecked_indices
 from .compiling import SLOW
@@ -49,10 +51,12 @@ def on_all(cases):
 
 
 @pytest.fixture(autouse=True)
-def _short_rows_are_split_and_shared(monkeypatch):
+def short_rows_are_split_and_shared(monkeypatch):
     monkeypatch.setattr(emulator, "MULTIPROCESSORS", 6)
-    monkeypatch.setattr(split, "_SHORT_RAGGED", 0)
-    monkeypatch.setattr(prefix, "LEAST_SPARED_KEYS", 0)
+    with contextlib.ExitStack() as pins:
+        pins.enter_context(pin("* stream_k=true", when=lambda call: "kv_lens" in call.features))
+        pins.enter_context(any_prefix_shared())
+        yield pins
 
 
 @pytest.fixture
@@ -110,27 +114,20 @@ def test_a_growing_cache_may_stop_being_latent(target, case, launched):
 @on_all(PREFIXED)
 def test_shared_prefix(target, case, launched):
     target.compare(PREFIXED[case]())
-    assert [forward._SHARINGS[defines["WORK_DIVISION"]] for defines in launched] == [prefix.PrefixForward]
+    assert [[*divisions.DIVISIONS][defines["WORK_DIVISION"]] for defines in launched] == ["prefix"]
 
 
 @on_all([*TRAINING, "deterministic several tiles", "deterministic every option"])
-def test_wide_heads_train(target, case, monkeypatch):
-    monkeypatch.setattr(strips, "SHORT", 128)
-    with attn_dispatch.configure(deterministic="deterministic" in case):
+def test_wide_heads_train(target, case):
+    with attn_dispatch.configure(deterministic="deterministic" in case), pin("sm80/backward"):
         assert "d_k" in target.compare(TRAINING[case.removeprefix("deterministic ")]())
 
 
 @on_all([f"{count}: {case}" for count in ("one", "many") for case in IN_STRIPS])
-def test_wide_heads_train_in_strips(target, case, monkeypatch):
+def test_wide_heads_train_in_strips(target, case, short_rows_are_split_and_shared):
     count, case = case.split(": ")
     if count == "many":  # Each tile of keys is a strip, and one block walks all of its group's queries.
-        for name, value in {
-            "_STRIP_BYTES": 1,
-            "_LEAST_WAVES": 0,
-            "_SCORE_WAVES": 0,
-            "_MOST_STEPS": 99,
-        }.items():
-            monkeypatch.setattr(strips, name, value)
+        short_rows_are_split_and_shared.enter_context(pin("strips/* group_splits=1 strip_tiles=1"))
     arguments = IN_STRIPS[case]()
     kernels = attn_dispatch.explain(**target.local(arguments), backend=target.backend).kernels
     assert kernels["strips/products"] is None
@@ -208,8 +205,7 @@ def test_saved_and_folded_stretches_have_the_same_bits(target, case, monkeypatch
             assert torch.equal(result, whole[name][row : row + 1, :, first:stop]), (name, row, first)
 
     with attn_dispatch.configure(batch_invariant=True):
-        with monkeypatch.context() as folding:
-            folding.setattr(tiled, "_MOST_SAVED_BYTES", 0)
+        with pin("wide/mma num_splits=1"):
             whole = target.compare(arguments)
         if case == "latent":
             arguments = latent(arguments)
@@ -277,8 +273,8 @@ def test_explain_names_the_kernels(sizes, options, kernels):
     [
         ((90, 16, 1, 576, 576), {}, "value head dim up to 512"),
         ((90, 16, 1, 640, 512), {}, "head dims up to 576"),
-        ((90, 16, 64, 576, 512), {"grad": True}, "over 512 only in inference"),
-        ((90, 16, 1, 128, 128), LISTS | {"grad": True}, "kv_indices only in inference"),
+        ((90, 16, 64, 576, 512), {"grad": True}, "sm80/backward, takes head dims up to 512"),
+        ((90, 16, 1, 128, 128), LISTS | {"grad": True}, "sm80/backward, does not support kv_indices"),
         ((75, 16, 1, 512, 512), {}, "head dims up to 256"),
     ],
 )
@@ -296,8 +292,8 @@ def test_explain_says_what_is_too_wide(sizes, options, reason):
     ],
     ids=str,
 )
-def test_only_a_long_prefix_that_all_rows_see_is_shared(changes, kernel, monkeypatch):
-    monkeypatch.undo()
+def test_only_a_long_prefix_that_all_rows_see_is_shared(changes, kernel, short_rows_are_split_and_shared):
+    short_rows_are_split_and_shared.close()
     q, pages = (
         torch.empty(shape, dtype=BF16, device="meta") for shape in ((64, 32, 1, 128), (999, 8, 64, 128))
     )

@@ -38,8 +38,8 @@ EXPECTED = {
     "fp32": OUR_KERNELS,
     "flash": OUR_KERNELS
     | {
-        "over 512 only in inference": lambda call: call.training and call.head_dim > 512,
-        "kv_indices only in inference": lambda call: call.training and "kv_indices" in call.features,
+        "takes head dims up to 512": lambda call: call.training and call.head_dim > 512,
+        "does not support kv_indices": lambda call: call.training and "kv_indices" in call.features,
         "too little shared memory": lambda call: (
             call.device.arch == 75 and call.head_dim + call.value_dim > 448
         ),

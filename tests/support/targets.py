@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import dataclass, field
-from unittest import mock
 
 import pytest
 import torch
@@ -12,13 +11,11 @@ from attn_dispatch._contract.device import describe_device
 from attn_dispatch._contract.reference import run
 from attn_dispatch._contract.tolerance import judge
 from attn_dispatch._selection import registry
-from attn_dispatch.backends.flash import eight_bit
-from attn_dispatch.backends.flash.short import gains
-from attn_dispatch.backends.flash.sm90 import scope
 
 from .. import emulator
 from .cases import case
 from .declines import KNOWN_MISSES, expected_refusal
+from .pins import eight_bits_at_any_size, short_kernels
 
 # Parallel workers share the GPU's memory, so one of them runs all of these tests.
 takes_gigabytes = pytest.mark.xdist_group("gigabytes")
@@ -57,26 +54,6 @@ def in_float16(arguments):
     return arguments | {name: _copied(arguments[name], torch.float16) for name in names}
 
 
-@contextlib.contextmanager
-def short_kernels(wanted):
-    """Give flash's kernels for small calls all that they can serve, or leave those to the usual ones."""
-
-    def forget_routes():
-        for changed in registry.on_change:
-            changed()
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(forget_routes)
-        for name in ("against_forward", "against_backward", "against_by_keys"):
-            stack.enter_context(
-                mock.patch.object(gains, name, return_value=None if wanted else "is left out")
-            )
-        if not wanted:
-            stack.enter_context(mock.patch.object(scope, "too_small_for_dropout", return_value=None))
-        forget_routes()
-        yield
-
-
 @dataclass(frozen=True)
 class Target:
     name: str
@@ -99,8 +76,7 @@ class Target:
     def active(self):
         emulation = emulator.emulating(*self.emulates) if self.emulates else contextlib.nullcontext()
         families = short_kernels(self.short) if "flash" in self.backend else contextlib.nullcontext()
-        any_size = mock.patch.object(eight_bit, "gains", return_value=True)
-        with attn_dispatch.configure(**self.settings), emulation, families, any_size:
+        with attn_dispatch.configure(**self.settings), emulation, families, eight_bits_at_any_size():
             yield self
 
     def attention(self, *args, **kwargs):

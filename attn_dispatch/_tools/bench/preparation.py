@@ -32,11 +32,10 @@ _MEMORY_SHARE = 1 / 128
 
 def kernel_variants(backend: Backend, call: Call, tensors: Tensors) -> list[Any]:
     """List what a backend compiles for a call that it accepts. Only those with our own kernels have any."""
-    if not hasattr(backend, "passes"):
+    if not hasattr(backend, "program"):
         return []
     adapter = Adapter(backend.support(call.device), call, tensors)
-    passes = filter(None, backend.passes(adapter.call, adapter.inputs(tensors)))
-    return [variant for one_pass in passes for variant in one_pass.variants.values()]
+    return [*backend.program(adapter.call, adapter.inputs(tensors)).variants.values()]
 
 
 class Workshop(contextlib.ExitStack):
@@ -121,7 +120,7 @@ class Workshop(contextlib.ExitStack):
             backend = registry.load(way.backend)
             if backend.support(call.device).reasons(call.kind) or backend.unavailable(call.device):
                 return None
-            if hasattr(backend, "passes") and backend.declines(call, tensors):
+            if hasattr(backend, "program") and backend.declines(call, tensors):
                 return None
         return backend.name, call.device, kernel_variants(backend, call, tensors)
 

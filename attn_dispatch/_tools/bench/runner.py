@@ -32,6 +32,7 @@ class Result:
     backend: str | None = None  # Which of ours served it.
     note: str | None = None  # Why it has no time, or what was wrong.
     kernel: str | None = None  # The main one of the forward pass, if the backend names it.
+    configs: tuple[str, ...] = ()  # Of the kernels that ran.
 
 
 @dataclass
@@ -121,6 +122,7 @@ def _check(contender: Contender, problem: Problem, sample: Sample, d_out: torch.
         backend=served[0] if served else None,
         note="; ".join(wrong) or None,
         kernel=main_kernel(kernels),
+        configs=selection.configs(served[0]) if selection else (),
     )
 
 

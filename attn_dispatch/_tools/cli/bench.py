@@ -4,6 +4,7 @@ Each result is first checked against float64. The exit status is 1 if one of our
 """
 
 import argparse
+import contextlib
 import dataclasses
 import fnmatch
 import functools
@@ -15,6 +16,7 @@ import torch
 
 from ..._contract.errors import InputError, unknown_word
 from ..._selection.limits import MOST_WORKLOADS
+from ..._selection.pins import pin
 from ..bench.contenders import KV_DTYPES, Contender, ours
 from ..bench.peers import PEER_NAMES, installed_peers, peer
 from ..bench.plot import check_plottable, draw
@@ -62,6 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--page-size", type=sizes, metavar="LIST", default=[], help="also run ours on a paged cache")
     add("--kv-dtype", type=words, metavar="LIST", default=[], help="also run ours on an int8 or float8 cache")
     add("--out", action="store_true", help="also run ours into a tensor given as out=")
+    add(
+        "--pin", metavar="CONFIG", help="run ours on a kernel config as explain shows it, or on a part of one"
+    )
     add("--budget", type=float, metavar="SECONDS", help="of timing for each result")
     add("--plot", type=Path, metavar="FILE", help="draw ours beside the peers (.png, .svg or .pdf)")
     add("--markdown", action="store_true", help="print the report as Markdown tables")
@@ -78,7 +83,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         check_plottable(arguments.plot)
     picture = arguments.plot and writable("--plot", arguments.plot)
-    report = _load(arguments) if arguments.load else _measure(arguments)
+    with pin(arguments.pin) if arguments.pin else contextlib.nullcontext() as pinned:
+        report = _load(arguments) if arguments.load else _measure(arguments)
+    configs = [config for row in report.rows for result in row.results.values() for config in result.configs]
+    if pinned and not any(map(pinned.is_met_by, configs)):
+        others = "; ".join(sorted({*configs})) or "no kernel of ours"
+        raise InputError(f"--pin: no row could take {arguments.pin!r}. They ran on {others}")
     if arguments.json:
         print_json(vars(report) | {"summary": report.summary})
     elif arguments.markdown:

@@ -1,16 +1,26 @@
-"""The forward pass for many short sequences."""
+"""The forward pass for many short sequences (csrc/short/forward.cu)."""
 
-from ..._core import Call, Tensors
+from ..._core import Call, KernelConfig, Tensors
 from ...kernels import abi
-from ...kernels.passes import ForwardPass, Kernels
-from .blocks import forward_block
+from ...kernels.family import Forward, Kernels, Shapes
+from ...kernels.occupancy import ELEMENT_BYTES
+from .blocks import Needs, Short, depths, staged_bytes
 
 
-class ShortForward(ForwardPass):
-    def __init__(self, call: Call, t: Tensors) -> None:
-        block = forward_block(call, t)
-        self._blocks = block.grid(call, t)
-        self.variants = {"forward": block.variant("short/forward.cu", call, t)}
+class ShortForward(Short, Forward):
+    name = "short/forward"
+    features = Short.features | {"mask", "bias", "bias_grad", "sinks"}
 
-    def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
-        loaded["forward"].launch(self._blocks, abi.ShortForwardArguments(params, outputs))
+    @staticmethod
+    def needs(call: Call, t: Tensors, length: int) -> Needs:
+        depth, value_depth = depths(call)
+        # Beside its scores, a thread needs 64 registers for addresses and for a product's operands.
+        return Needs(
+            ELEMENT_BYTES * length * (2 * depth + value_depth), staged_bytes(t, length), 64 + length // 2
+        )
+
+    def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
+        self.variants = {"forward": self.lay_out(call, t, config.tile)}
+
+    def run(self, loaded: Kernels, tensors: Tensors, shapes: Shapes, params: bytes, outputs: bytes) -> None:
+        loaded["forward"].launch(self.blocks, abi.ShortForwardArguments(params, outputs))

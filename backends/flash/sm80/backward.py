@@ -1,33 +1,47 @@
-"""The main kernel of the backward pass on mma.sync."""
+"""The backward pass on mma.sync (csrc/sm80/backward.cu)."""
+
+from collections.abc import Iterator
 
 from torch import Tensor
 
-from ..._core import Call, Tensors
-from ...jit.compiler import Defines, Variant
-from ...kernels.passes import Kernels
-from ...kernels.schedule import spread_keys
-from .tiles import backward_tile, resident_blocks
+from ..._core import Call, KernelConfig, Tensors
+from ...jit.compiler import Variant
+from ...kernels.family import Kernels, Shapes
+from ...kernels.gradients import EVEN_WAVES, group_splits
+from ...kernels.schedule import key_schedule
+from ..backward import KeyTileBackward
+from ..head_dims import WIDEST_VALUE, up_to
+from .tiles import backward_tiles, blocks_per_sm
 
 
-class Sm80KeyPass:
-    def __init__(self, call: Call, t: Tensors) -> None:
-        self._tile = tile = backward_tile(call)
-        self._shared_bytes = tile.shared_bytes(call)
-        self.depth_multiple = tile.depth_multiple
-        self.queries, self.keys, self._resident = tile.queries, tile.keys, resident_blocks(tile, call)
-        self.schedule = spread_keys(call, t, tile.keys, self._resident)
-        self.takes_turns = "deterministic" in call.features
+class Sm80Backward(KeyTileBackward):
+    name = "sm80/backward"
 
-    def variants(self, shared: Defines) -> dict[str, Variant]:
-        tile = self._tile
-        own = {
-            "BLOCK_KEYS": tile.keys,
-            "STAGES": tile.stages,
-            "HEAD_DIM_SPLITS": tile.sharers,
-            "BLOCKS_PER_SM": self._resident,
-        }
-        defines = (*shared, *own.items())
-        return {"backward": Variant("sm80/backward.cu", 32 * tile.warps, self._shared_bytes, defines)}
+    @classmethod
+    def limits(cls, call: Call, t: Tensors) -> str | None:
+        too_large = f"has too little shared memory on {call.device} to train these head dims"
+        return up_to(call, WIDEST_VALUE) or (None if backward_tiles(call) else too_large)
 
-    def launch(self, loaded: Kernels, t: Tensors, d_out: Tensor, arguments: bytes) -> None:
-        loaded["backward"].launch(self.schedule.blocks, arguments)
+    @classmethod
+    def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
+        for tile in backward_tiles(call):
+            for split in group_splits(call, tile.keys, EVEN_WAVES * blocks_per_sm(tile, call)):
+                yield KernelConfig(cls.name, tile, split)
+
+    def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
+        tile, ordered = config.tile, "deterministic" in call.features
+        by_key = key_schedule(call, tile.keys, config.split.group_splits)
+        defines = (
+            *self.lay_out(call, t, tile.queries, tile.keys, tile.depth_multiple, by_key, ordered),
+            ("BLOCK_KEYS", tile.keys),
+            ("STAGES", tile.stages),
+            ("HEAD_DIM_SPLITS", tile.head_dim_splits),
+            ("BLOCKS_PER_SM", blocks_per_sm(tile, call)),
+        )
+        self._blocks = by_key.blocks
+        self.variants["backward"] = Variant(
+            "sm80/backward.cu", 32 * tile.warps, tile.shared_bytes(call), defines
+        )
+
+    def launch(self, loaded: Kernels, t: Tensors, shapes: Shapes, d_out: Tensor, arguments: bytes) -> None:
+        loaded["backward"].launch(self._blocks, arguments)

@@ -5,8 +5,11 @@ from torch import Tensor
 from ..._core import Call, TangentPlan, Tensors, get_config
 from ...jit import compiler
 from ...kernels import abi
+from ...kernels.family import Shapes
 from ...kernels.mask_map import map_masks
+from ...kernels.occupancy import ELEMENT_BYTES
 from ...kernels.params import (
+    for_width,
     input_packer,
     pack_problem,
     problem_packer,
@@ -15,7 +18,7 @@ from ...kernels.params import (
     variant_defines,
 )
 from ...kernels.schedule import query_schedule
-from ..sizes import ELEMENT_BYTES, WIDEST_HEAD
+from ..head_dims import WIDEST_HEAD, widest
 
 _THREADS = 128
 # Queries and keys of a block, by the widest head dim served. The first that fits is used.
@@ -34,9 +37,7 @@ def _shared_bytes(call: Call, queries: int, keys: int) -> int:
 
 
 def _tiles(call: Call) -> list[tuple[int, int]]:
-    tiles = next(
-        (tiles for widest, tiles in TILES.items() if max(call.head_dim, call.value_dim) <= widest), []
-    )
+    tiles = for_width(TILES, widest(call)) if widest(call) <= WIDEST_HEAD else []
     return [tile for tile in tiles if _shared_bytes(call, *tile) <= call.device.shared_memory]
 
 
@@ -51,7 +52,10 @@ class Sm80Tangent(TangentPlan):
         queries, keys = _tiles(call)[0]
         self._call, self._schedule = call, query_schedule(call, t, queries)
         self._mask_map = map_masks(call, t, queries, keys)
-        self._pack_inputs, self._problem = input_packer(t), pack_problem(problem_packer(call, t), call, t)
+        self._pack_inputs, self._problem = (
+            input_packer(t),
+            pack_problem(problem_packer(call, t), call, Shapes.of(t)),
+        )
         variants = self._mask_map.variants | {"tangent": variant(call, t)}
         loaded = compiler.load(backend, call.device, [*variants.values()], get_config().cache_dir)
         self._kernels = dict(zip(variants, loaded, strict=True))

@@ -1,28 +1,35 @@
 """Tile shapes for the mma.sync kernels.
 
-Each list is in order of preference. The first that keeps enough warps resident is used, or else the first
-that fits. So the later ones serve GPUs with 99 KB of shared memory, and Turing's 64 KB.
+Each list is in order of preference. Those that keep enough warps resident come first, and those that don't
+fit are left out. So the later ones serve GPUs with 99 KB of shared memory, and Turing's 64 KB.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from ..._core import Call
-from ...kernels.params import ceil_div, round_up
-from ..sizes import ELEMENT_BYTES, ROW_TERM_BYTES, blocks_that_fit
+from ...kernels.occupancy import (
+    ELEMENT_BYTES,
+    MOST_REGISTERS,
+    ROW_TERM_BYTES,
+    blocks_by_memory,
+    blocks_by_registers,
+)
+from ...kernels.params import ceil_div, for_width, round_up
+from ..head_dims import widest
 
-_REGISTER_FILE = 65536
-# Two for each of a multiprocessor's schedulers, so that one multiplies while the other waits.
-ENOUGH_WARPS = 8
+# Two for each of an SM's schedulers, so that one multiplies while the other waits.
+_ENOUGH_WARPS = 8
 
 
 class ForwardTile(NamedTuple):
     queries: int
     keys: int
     warps: int
-    registers: int = 255  # A cap for each thread; a lower one lets more blocks share a multiprocessor.
+    registers: int = MOST_REGISTERS  # A cap for each thread. A lower one lets more blocks share an SM.
     key_bytes: int = ELEMENT_BYTES
     value_bytes: int = ELEMENT_BYTES
+    mask_bits: bool = False
 
     def shared_bytes(self, call: Call) -> int:
         depth, value_depth = round_up(call.head_dim, 16), round_up(call.value_dim, 16)
@@ -34,20 +41,20 @@ class BackwardTile(NamedTuple):
     queries: int
     keys: int
     warps: int
-    sharers: int
+    head_dim_splits: int  # So many warps share their keys, and split the head dim of dK and dV.
     stages: int
-    registers: int = 255
+    registers: int = MOST_REGISTERS
 
     @property
     def depth_multiple(self) -> int:
-        """Each sharer takes whole blocks of 16 columns."""
-        return 16 * max(self.sharers, 2)
+        """Each split of the head dim takes whole blocks of 16 columns."""
+        return 16 * max(self.head_dim_splits, 2)
 
     def shared_bytes(self, call: Call) -> int:
         row = ELEMENT_BYTES * sum(
             round_up(dim, self.depth_multiple) for dim in (call.head_dim, call.value_dim)
         )
-        weights = ELEMENT_BYTES * self.keys * self.queries * min(self.sharers, 2)
+        weights = ELEMENT_BYTES * self.keys * self.queries * min(self.head_dim_splits, 2)
         return self.keys * row + self.stages * self.queries * (row + ROW_TERM_BYTES) + weights
 
 
@@ -71,71 +78,55 @@ EIGHT_BIT_FORWARD = {
 }
 BACKWARD = {
     64: [
-        BackwardTile(32, 128, 4, sharers=1, stages=2),
-        BackwardTile(32, 128, 4, sharers=1, stages=1),
-        BackwardTile(32, 128, 8, sharers=1, stages=1),
+        BackwardTile(32, 128, 4, head_dim_splits=1, stages=2),
+        BackwardTile(32, 128, 4, head_dim_splits=1, stages=1),
+        BackwardTile(32, 128, 8, head_dim_splits=1, stages=1),
     ],
     128: [
-        BackwardTile(64, 128, 8, sharers=2, stages=2),
-        BackwardTile(32, 128, 8, sharers=1, stages=2),
-        BackwardTile(32, 128, 8, sharers=1, stages=1),
-        BackwardTile(32, 64, 8, sharers=2, stages=1),
+        BackwardTile(64, 128, 8, head_dim_splits=2, stages=2),
+        BackwardTile(32, 128, 8, head_dim_splits=1, stages=2),
+        BackwardTile(32, 128, 8, head_dim_splits=1, stages=1),
+        BackwardTile(32, 64, 8, head_dim_splits=2, stages=1),
     ],
     256: [
-        BackwardTile(64, 64, 8, sharers=2, stages=2),
-        BackwardTile(64, 64, 8, sharers=2, stages=1),
-        BackwardTile(32, 64, 8, sharers=2, stages=1),
-        BackwardTile(32, 32, 4, sharers=2, stages=1),
+        BackwardTile(64, 64, 8, head_dim_splits=2, stages=2),
+        BackwardTile(64, 64, 8, head_dim_splits=2, stages=1),
+        BackwardTile(32, 64, 8, head_dim_splits=2, stages=1),
+        BackwardTile(32, 32, 4, head_dim_splits=2, stages=1),
     ],
-    # dK and dV of 32 keys take half of a multiprocessor's registers.
+    # dK and dV of 32 keys take half of an SM's registers.
     512: [
-        BackwardTile(64, 32, 8, sharers=8, stages=1),
-        BackwardTile(32, 32, 8, sharers=8, stages=1),
-        BackwardTile(16, 32, 8, sharers=8, stages=1),
+        BackwardTile(64, 32, 8, head_dim_splits=8, stages=1),
+        BackwardTile(32, 32, 8, head_dim_splits=8, stages=1),
+        BackwardTile(16, 32, 8, head_dim_splits=8, stages=1),
     ],
 }
 
 
-def forward_tile(call: Call) -> ForwardTile:
-    large = _choose(FORWARD, call, call.value_dim)
-    blocks = call.batch * call.heads * ceil_div(call.q_len, large.queries)
-    wave = call.device.multiprocessors * resident_blocks(large, call)
-    if (
-        blocks < wave
-        or call.q_len <= large.queries // 2
-        or not call.features.isdisjoint({"bias", "score_mod"})
-    ):
-        return _choose(SMALL_FORWARD, call, max(call.head_dim, call.value_dim))
-    return large
+def forward_tiles(call: Call, *, fills_gpu: bool = False) -> list[ForwardTile]:
+    large, small = _ranked(FORWARD, call, call.value_dim), _ranked(SMALL_FORWARD, call, widest(call))
+    blocks = call.batch * call.heads * ceil_div(call.q_len, large[0].queries)
+    wave = call.device.multiprocessors * blocks_per_sm(large[0], call)
+    fills_gpu = fills_gpu or (blocks >= wave and call.q_len > large[0].queries // 2)
+    prefers_large = fills_gpu and call.features.isdisjoint({"bias", "score_mod"})
+    return [*dict.fromkeys(large + small if prefers_large else small + large)]
 
 
-def eight_bit_tile(call: Call, float8_values: bool) -> ForwardTile:
-    sizes = {"key_bytes": 1, "value_bytes": 1 if float8_values else ELEMENT_BYTES}
+def eight_bit_tiles(call: Call) -> list[ForwardTile]:
+    sizes = {"key_bytes": 1, "value_bytes": 1 if call.device.arch >= 89 else ELEMENT_BYTES}
     table = {dim: [tile._replace(**sizes) for tile in tiles] for dim, tiles in EIGHT_BIT_FORWARD.items()}
-    return _choose(table, call, call.head_dim)
+    return _ranked(table, call, call.head_dim)
 
 
-def backward_tile(call: Call) -> BackwardTile:
-    return _choose(BACKWARD, call, max(call.head_dim, call.value_dim))
+def backward_tiles(call: Call) -> list[BackwardTile]:
+    return _ranked(BACKWARD, call, widest(call))
 
 
-def resident_blocks(tile: ForwardTile | BackwardTile, call: Call) -> int:
-    return min(
-        blocks_that_fit(tile.shared_bytes(call), call), _REGISTER_FILE // (tile.registers * 32 * tile.warps)
-    )
+def blocks_per_sm(tile: ForwardTile | BackwardTile, call: Call) -> int:
+    by_memory = blocks_by_memory(call.device, tile.shared_bytes(call))
+    return min(by_memory, blocks_by_registers(tile.warps, tile.registers))
 
 
-def has_backward_tile(call: Call) -> bool:
-    return bool(_fitting(BACKWARD, call, max(call.head_dim, call.value_dim)))
-
-
-def _fitting(table: Mapping[int, Sequence[_Tile]], call: Call, width: int) -> list[_Tile]:
-    tiles = table[min(widest for widest in table if width <= widest)]
-    return [tile for tile in tiles if resident_blocks(tile, call)]
-
-
-def _choose(table: Mapping[int, Sequence[_Tile]], call: Call, width: int) -> _Tile:
-    tiles = _fitting(table, call, width)
-    return next(
-        (tile for tile in tiles if tile.warps * resident_blocks(tile, call) >= ENOUGH_WARPS), tiles[0]
-    )
+def _ranked(table: Mapping[int, Sequence[_Tile]], call: Call, width: int) -> list[_Tile]:
+    warps = {tile: tile.warps * blocks_per_sm(tile, call) for tile in for_width(table, width)}
+    return sorted(filter(warps.get, warps), key=lambda tile: warps[tile] < _ENOUGH_WARPS)

@@ -1,100 +1,124 @@
-"""The main kernel of the backward pass on Hopper."""
+"""The backward pass on Hopper (csrc/sm90/backward.cu)."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._core import Call, Tensors
-from ...jit.compiler import Defines, Variant
-from ...jit.tensor_map import map_encoder
+from ..._core import Call, KernelConfig, Tensors
+from ...jit.compiler import Variant
+from ...jit.tensor_map import tensor_map
 from ...kernels import abi
-from ...kernels.mask_map import MASKS, hides_only_keys
+from ...kernels.family import MASKS, Kernels, Shapes
+from ...kernels.gradients import EVEN_WAVES, group_splits
+from ...kernels.mask_map import hides_only_keys
+from ...kernels.occupancy import ROW_TERM_BYTES
 from ...kernels.params import address
-from ...kernels.passes import Kernels
-from ..sizes import ROW_TERM_BYTES
-from .bias_stage import bias_encoder, can_stage
+from ...kernels.schedule import KEY_SECTIONS, MIB, Sections, key_schedule
+from ..backward import KeyTileBackward
+from ..head_dims import WIDEST_HEAD, up_to, widest
+from . import launch
 from .launch import CONTROL_BYTES, GROUP_ROWS, GROUP_THREADS, PersistentGrid, row_bytes
-from .schedules import backward_schedule
 
-_GROUPS = 2
-_PRODUCER_REGISTERS = 24
+_GROUPS, _PRODUCER_REGISTERS = 2, 24
 # These keep more values of each score alive than a tile of 128 queries has registers for.
-_REGISTER_HUNGRY = MASKS | {"softcap", "bias", "score_mod", "dropout"}
+_REGISTER_HUNGRY = frozenset({"softcap", "bias", "score_mod", "dropout"})
+# The kernel is fast enough to wait for the sums of dQ, so it gains from sections that are narrow. Under a
+# causal diagonal, very narrow ones would leave long tiles for the end.
+_EVEN_ROOM, _DIAGONAL_ROOM = 3 * MIB, 12 * MIB
+# Causal blocks drift apart as they loop over a group's heads, and then miss the L2 cache. A tile of 64 keys
+# has too little arithmetic to hide those misses, so its group is split until there are this many waves.
+_NARROW_WAVES = 6
+# Blocks that loop over several heads get a narrower last section, since their drift takes more of the cache.
+_LAST_WAVES_OF_GROUPS = 1.5
 
 
-class HopperBackwardTile(NamedTuple):
+class BackwardTile(NamedTuple):
     queries: int
-    sharers: int = 1
+    head_dim_splits: int = 1  # With 2, both warpgroups have the same keys, and half of the head dim each.
     stages: int = 2
     key_stages: int = 2
-    defers: bool = True
+    defers_dq: bool = True
 
     @property
     def keys(self) -> int:
-        return _GROUPS * GROUP_ROWS // self.sharers
+        return _GROUPS * GROUP_ROWS // self.head_dim_splits
 
 
-def hopper_backward_tile(call: Call, t: Tensors) -> HopperBackwardTile:
-    widest = max(call.head_dim, call.value_dim)
-    if widest <= 64:
-        hungry = call.features & (_REGISTER_HUNGRY - MASKS if hides_only_keys(call, t) else _REGISTER_HUNGRY)
-        return HopperBackwardTile(64, stages=3) if hungry else HopperBackwardTile(128, defers=False)
-    return (
-        HopperBackwardTile(64, key_stages=1)
-        if widest <= 128
-        else HopperBackwardTile(64, sharers=2, key_stages=1, defers=False)
-    )
+def _tiles(call: Call, t: Tensors) -> list[BackwardTile]:
+    if widest(call) > 128:
+        return [BackwardTile(64, head_dim_splits=2, key_stages=1, defers_dq=False)]
+    if widest(call) > 64:
+        return [BackwardTile(64, key_stages=1)]
+    hungry = call.features & (_REGISTER_HUNGRY if hides_only_keys(call, t) else _REGISTER_HUNGRY | MASKS)
+    return [BackwardTile(128, defers_dq=False)] * (not hungry) + [BackwardTile(64, stages=3)]
 
 
-class Sm90KeyPass:
-    def __init__(self, call: Call, t: Tensors) -> None:
-        self._call = call
-        self._tile = tile = hopper_backward_tile(call, t)
-        self.queries, self.keys = tile.queries, tile.keys
-        self.schedule = backward_schedule(call, t, tile.keys)
-        self.takes_turns = "deterministic" in call.features
-        self._grid = PersistentGrid(call, self.schedule.blocks)
-        self._q_map = map_encoder(t.q, tile.queries)
-        self._k_map, self._v_map = map_encoder(t.k, tile.keys), map_encoder(t.v, tile.keys)
-        stages_bias = tile.sharers == 1 and can_stage(t.bias)
-        self._bias_map = bias_encoder(t.bias, tile.queries) if stages_bias else None
-        # A group's share of a head dim must not start inside one panel and end in the next.
-        self.depth_multiple = 64 if max(call.head_dim, call.value_dim) <= 64 else 128
+def _sections(call: Call, t: Tensors, splits: int) -> Sections:
+    diagonal = launch.has_diagonal(call, t)
+    waves = 0 if not diagonal else launch.LAST_WAVES if splits == call.group else _LAST_WAVES_OF_GROUPS
+    if "deterministic" in call.features:
+        # A block waits for the others of its head before it adds to dQ, so few of those should run at once.
+        return Sections(KEY_SECTIONS.room, waves, waves)
+    return Sections(_DIAGONAL_ROOM if diagonal else _EVEN_ROOM, 0, waves)
 
-    def variants(self, shared: Defines) -> dict[str, Variant]:
-        call, tile = self._call, self._tile
-        row = row_bytes(call.head_dim) + row_bytes(call.value_dim)
-        bias_row = row_bytes(tile.keys) if self._bias_map else 0
-        shared_bytes = (
-            tile.key_stages * tile.keys * row
-            + tile.stages * tile.queries * (row + bias_row + ROW_TERM_BYTES)
-            + (2 + tile.defers) * tile.sharers * tile.keys * row_bytes(tile.queries)
-            + CONTROL_BYTES
-        )
+
+class Sm90Backward(KeyTileBackward):
+    name = "sm90/backward"
+
+    @classmethod
+    def limits(cls, call: Call, t: Tensors) -> str | None:
+        return launch.limits(call, t) or up_to(call, WIDEST_HEAD)
+
+    @classmethod
+    def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
+        for tile in _tiles(call, t):
+            waves = _NARROW_WAVES if tile.keys <= 64 and "causal" in call.features else EVEN_WAVES
+            yield from (KernelConfig(cls.name, tile, split) for split in group_splits(call, tile.keys, waves))
+
+    def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
+        tile, (splits,) = config.tile, config.split
+        by_key = key_schedule(call, tile.keys, splits, _sections(call, t, splits))
+        self._tile, self._ordered = tile, "deterministic" in call.features
+        self._grid, self._gpu = PersistentGrid(call, by_key.blocks), t.q.get_device()
+        self._bias_form = launch.staged_bias(t.bias) if tile.head_dim_splits == 1 else None
+        # A warpgroup's share of a head dim must not start inside one panel and end in the next.
+        depth_multiple = 64 if widest(call) <= 64 else 128
         defines = (
-            *shared,
-            ("HEAD_DIM_SPLITS", tile.sharers),
+            *self.lay_out(call, t, tile.queries, tile.keys, depth_multiple, by_key, self._ordered),
+            ("HEAD_DIM_SPLITS", tile.head_dim_splits),
             ("STAGES", tile.stages),
             ("KEY_STAGES", tile.key_stages),
-            ("STAGE_BIAS", self._bias_map is not None),
-            ("DEFER_DQ", tile.defers),
+            ("STAGE_BIAS", self._bias_form is not None),
+            ("DEFER_DQ", tile.defers_dq),
             ("PRODUCER_REGISTERS", _PRODUCER_REGISTERS),
         )
-        threads = (_GROUPS + 1) * GROUP_THREADS
-        variant = Variant(
-            "sm90/backward.cu", threads, shared_bytes, defines, starts_early=True, arch_specific=True
+        row = row_bytes(call.head_dim) + row_bytes(call.value_dim)
+        bias_row = row_bytes(tile.keys) if self._bias_form else 0
+        size = (
+            tile.key_stages * tile.keys * row
+            + tile.stages * tile.queries * (row + bias_row + ROW_TERM_BYTES)
+            + (2 + tile.defers_dq) * tile.head_dim_splits * tile.keys * row_bytes(tile.queries)
+            + CONTROL_BYTES
         )
-        return {"backward": variant}
+        self.variants["backward"] = Variant(
+            "sm90/backward.cu",
+            (_GROUPS + 1) * GROUP_THREADS,
+            size,
+            defines,
+            starts_early=True,
+            arch_specific=True,
+        )
 
-    def launch(self, loaded: Kernels, t: Tensors, d_out: Tensor, arguments: bytes) -> None:
-        # The turns have a counter of their own.
-        counter = None if self.takes_turns else self._grid.new_counter()
+    def launch(self, loaded: Kernels, t: Tensors, shapes: Shapes, d_out: Tensor, arguments: bytes) -> None:
+        counter = None if self._ordered else self._grid.new_counter()  # The semaphores have their own.
+        queries, keys, gpu = self._tile.queries, self._tile.keys, self._gpu
         arguments = abi.Sm90BackwardArguments(
-            q=self._q_map(t.q.data_ptr()),
-            k=self._k_map(t.k.data_ptr()),
-            v=self._v_map(t.v.data_ptr()),
-            d_out=map_encoder(d_out, self.queries)(d_out.data_ptr()),
-            bias=self._bias_map(address(t.bias)) if self._bias_map else b"",
+            q=tensor_map(shapes.q, queries, gpu, t.q.data_ptr()),
+            k=tensor_map(shapes.k, keys, gpu, t.k.data_ptr()),
+            v=tensor_map(shapes.v, keys, gpu, t.v.data_ptr()),
+            d_out=tensor_map((d_out.shape, d_out.stride()), queries, gpu, d_out.data_ptr()),
+            bias=tensor_map(self._bias_form, queries, gpu, address(t.bias)) if self._bias_form else b"",
             backward=arguments,
             counter=address(counter),
         )

@@ -1,107 +1,125 @@
-"""The forward pass on Hopper."""
+"""The forward pass on Hopper (csrc/sm90/forward.cu)."""
 
 import math
+from collections.abc import Iterator
 
-from ..._core import Call, Tensors
-from ...jit.compiler import Variant
-from ...jit.tensor_map import map_encoder
+from ..._core import Call, KernelConfig, Tensors
+from ...jit.compiler import Defines, Variant
+from ...jit.tensor_map import tensor_map
 from ...kernels import abi
-from ...kernels.combine import FLOAT_BYTES, lay_out_parts, merge_variant
+from ...kernels.family import CACHES, GENERAL, Forward, Kernels, Shapes
 from ...kernels.mask_map import map_masks
-from ...kernels.params import PACKED_KEYS, address, ceil_div, round_up, variant_defines
-from ...kernels.passes import ForwardPass, Kernels
-from ..eight_bit import Role, Rounding, role_defines
-from ..sizes import ELEMENT_BYTES
-from .bias_stage import bias_encoder, can_stage
-from .few_queries import ALONE, share_work
-from .forward_tiles import HopperTile, eight_bit_tile, hopper_tile
-from .launch import GROUP_THREADS, PersistentGrid
-from .schedules import forward_schedule
-from .scope import copies_rows
+from ...kernels.occupancy import ELEMENT_BYTES, FLOAT_BYTES
+from ...kernels.params import PACKED_KEYS, address, round_up, variant_defines
+from ...kernels.schedule import Sections, query_schedule
+from ...kernels.split_kv import Partials, Split, combine_variant
+from ..eight_bit import EightBitForward
+from ..head_dims import WIDEST_HEAD, WIDEST_VALUE, up_to, widest
+from . import dequantized, launch
+from .forward_configs import copies_rows, eight_bit_tiles, exact_configs, unsplit_tiles, value_slices
 
-# A warpgroup's registers hold this many columns of the output. Wider values take a launch for each slice.
-_WIDEST_SLICE = 256
 _PRODUCER_REGISTERS = 40
 _COPIER_REGISTERS = 56  # For a producer that copies rows itself.
+# With up to 2,048 keys the longest tiles end soon, and a wide last section would lose more by outgrowing the
+# L2 cache. So it has a single wave.
+_SHORT_KEYS = 2048
 
 
-def _box_keys(t: Tensors, tile: HopperTile) -> int:
-    """Return how many keys one copy by the TMA brings, or 0 if threads copy them."""
-    if copies_rows(t):
-        return 0
-    return tile.keys if t.block_table is None else math.gcd(tile.keys, t.k.shape[2])
+class Sm90Forward(Forward):
+    name = "sm90/forward"
+    features = GENERAL | CACHES
 
+    @classmethod
+    def limits(cls, call: Call, t: Tensors) -> str | None:
+        if copies_rows(t) and widest(call) > WIDEST_HEAD:
+            return "can't bring these keys through the TMA"
+        return launch.limits(call, t) or up_to(call, WIDEST_VALUE)
 
-class Sm90Forward(ForwardPass):
-    def __init__(self, call: Call, t: Tensors, role: Role = "exact") -> None:
-        # Slices are equally wide, and may overlap, so that one kernel serves them all.
-        slices = ceil_div(call.value_dim, _WIDEST_SLICE)
-        width = ceil_div(call.value_dim, 8 * slices) * 8
-        self._columns = [min(index * width, call.value_dim - width) for index in range(slices)]
-        self.rounding: Rounding | None = None
-        if role == "8bit":
-            sharing, tile = ALONE, eight_bit_tile(call)
-            self.rounding = Rounding(call, t, tile.keys, tile.float8_values, panels=True)
-        else:
-            sharing = share_work(call, t) if slices == 1 and role == "exact" else ALONE
-            tile = hopper_tile(call, width, sharing != ALONE, can_stage(t.bias) and not copies_rows(t))
-        head_rows, box_keys = tile.queries // sharing.heads, _box_keys(t, tile)
-        schedule = forward_schedule(call, t, head_rows, sharing.heads)
-        self._grid = PersistentGrid(call, schedule.blocks * sharing.parts, walk_keys=True)
-        self._parts = lay_out_parts(call, sharing.parts)
-        self._merges = sharing.parts > 1
-        self._mask_map = map_masks(call, t, head_rows, tile.keys, reads=PACKED_KEYS)
-        self._q_map = map_encoder(t.q, head_rows)
-        self._k_map, self._v_map = map_encoder(t.k, box_keys), map_encoder(t.v[..., :width], box_keys)
-        self._bias_map = bias_encoder(t.bias, tile.queries) if tile.stages_bias else None
-        head_shift = sharing.heads.bit_length() - 1
-        self._pack = abi.packer("Sm90ForwardArguments", head_shift=head_shift, schedule=schedule.packed)
+    @classmethod
+    def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
+        for copies in (False,) if t.k_scale is None else dequantized.ways(call):
+            cache = dequantized.DequantizedCache(call, t) if copies else None
+            for tile, split in exact_configs(*(cache.call, cache.with_copy(t, True)) if cache else (call, t)):
+                yield KernelConfig(cls.name, tile._replace(dequantizes_first=True) if copies else tile, split)
 
-        shared_bytes = tile.shared_bytes(call.head_dim, width)
-        staging = (FLOAT_BYTES if tile.float8_values else ELEMENT_BYTES) * tile.queries * round_up(width, 16)
-        stages_output = shared_bytes + staging <= call.device.shared_memory
-        defines = dict(
-            (
-                *variant_defines(call, t),
-                *self._mask_map.defines,
-                *role_defines(role, self.rounding),
-            ),
-            VALUE_DIM=width,
-            SLICED=slices > 1,
-            BLOCK_KEYS=tile.keys,
-            BOX_KEYS=box_keys,
-            PACK_GQA=sharing != ALONE,
-            STAGES=tile.stages,
-            QUERY_STAGES=tile.query_stages,
-            STAGE_BIAS=tile.stages_bias,
-            SHARED_EPILOGUE=stages_output,
-            PRODUCER_REGISTERS=_PRODUCER_REGISTERS if box_keys else _COPIER_REGISTERS,
+    def __init__(self, call: Call, t: Tensors, config: KernelConfig, more: Defines = ()) -> None:
+        _, tile, split = config
+        self._gpu = t.q.get_device()
+        self._cache = dequantized.DequantizedCache(call, t) if tile.dequantizes_first else None
+        if self._cache:
+            call, t = self._cache.call, self._cache.with_copy(t, on_meta=True)
+        width, self._columns = value_slices(call)
+        heads = tile.packed_heads or 1
+        self._width, self._box_queries = width, tile.queries // heads
+        # The keys that one copy by the TMA brings, or 0 if threads copy them.
+        self._box_keys = tile.keys if t.block_table is None else math.gcd(tile.keys, t.k.shape[2])
+        self._box_keys *= not copies_rows(t)
+        self._bias_form = launch.staged_bias(t.bias) if tile.stages_bias else None
+
+        # Sections have no room to spare, so blocks take one key head at a time, and read it from memory once.
+        waves = (1 if call.kv_len <= _SHORT_KEYS else launch.LAST_WAVES) * launch.has_diagonal(call, t)
+        schedule = query_schedule(call, t, self._box_queries, heads, Sections(0, 0, waves))
+        self._grid = launch.PersistentGrid(call, schedule.blocks * split.num_splits, reads_keys=True)
+        self._partials = Partials(call, split._replace(fused_combine=split.num_splits == 1))
+        self._mask_map = map_masks(
+            call, t, self._box_queries, tile.keys, PACKED_KEYS if tile.mask_bits else None
         )
-        self.variants = self._mask_map.variants | {
-            "forward": Variant(
-                "sm90/forward.cu",
-                (tile.groups + 1) * GROUP_THREADS,
-                shared_bytes + stages_output * staging,
-                tuple(defines.items()),
-                starts_early=True,
-                arch_specific=True,
-            )
+        self._pack = abi.packer(
+            "Sm90ForwardArguments", head_shift=heads.bit_length() - 1, schedule=schedule.packed
+        )
+
+        size = tile.shared_bytes(call.head_dim, width)
+        staging = (FLOAT_BYTES if tile.float8_values else ELEMENT_BYTES) * tile.queries * round_up(width, 16)
+        stages_output = size + staging <= call.device.shared_memory
+        shared = variant_defines(call, t)
+        own = {
+            "VALUE_DIM": width,
+            "SLICED": len(self._columns) > 1,
+            "BLOCK_KEYS": tile.keys,
+            "BOX_KEYS": self._box_keys,
+            "PACK_GQA": tile.packed_heads > 0,
+            "STAGES": tile.stages,
+            "QUERY_STAGES": tile.query_stages,
+            "STAGE_BIAS": tile.stages_bias,
+            "SHARED_EPILOGUE": stages_output,
+            "PRODUCER_REGISTERS": _PRODUCER_REGISTERS if self._box_keys else _COPIER_REGISTERS,
         }
-        if sharing != ALONE:  # Even with one part, so that a growing cache never stops to compile.
-            self.variants["merge"] = merge_variant(call, variant_defines(call, t))
+        self.variants = self._mask_map.variants | (self._cache.variants if self._cache else {})
+        self.variants["forward"] = Variant(
+            "sm90/forward.cu",
+            (tile.groups + 1) * launch.GROUP_THREADS,
+            size + stages_output * staging,
+            (*shared, *self._mask_map.defines, *more, *own.items()),
+            starts_early=True,
+            arch_specific=True,
+        )
+        if tile.packed_heads:  # Even with one split, so that a growing cache never stops to compile.
+            self.variants["combine"] = combine_variant(split, shared)
 
     def run(
-        self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes, eight_bit: bytes = b""
+        self,
+        loaded: Kernels,
+        tensors: Tensors,
+        shapes: Shapes,
+        params: bytes,
+        outputs: bytes,
+        eight_bit: bytes = b"",
     ) -> None:
+        if self._cache:
+            tensors, shapes, params = self._cache.run(loaded, tensors, shapes, params)
         _kinds, tile_map = self._mask_map.run(loaded, tensors, params)
-        _scratch, split = self._parts.allocate()
+        _workspace, split = self._partials.allocate()
+        queries, keys, gpu, bias = self._box_queries, self._box_keys, self._gpu, self._bias_form
+        values = shapes.v if len(self._columns) == 1 else ((*shapes.v[0][:3], self._width), shapes.v[1])
         for column in self._columns:
             counter = self._grid.new_counter()
             arguments = self._pack(
-                q=self._q_map(tensors.q.data_ptr()),
-                k=self._k_map(tensors.k.data_ptr()),
-                v=self._v_map(tensors.v.data_ptr() + ELEMENT_BYTES * column),
-                bias=self._bias_map(address(tensors.bias)) if self._bias_map else b"",
+                q=tensor_map(shapes.q, queries, gpu, tensors.q.data_ptr()),
+                k=tensor_map(shapes.k, keys, gpu, tensors.k.data_ptr()) if keys else b"",
+                v=tensor_map(values, keys, gpu, tensors.v.data_ptr() + ELEMENT_BYTES * column)
+                if keys
+                else b"",
+                bias=tensor_map(bias, queries, gpu, address(tensors.bias)) if bias else b"",
                 params=params,
                 outputs=outputs,
                 split=split,
@@ -111,5 +129,25 @@ class Sm90Forward(ForwardPass):
                 first_column=column,
             )
             loaded["forward"].launch(self._grid.blocks, arguments)
-        if self._merges:
-            loaded["merge"].launch(self._parts.merge_blocks, abi.SplitArguments(params, outputs, split))
+        if self._partials.combine_blocks:
+            self._partials.combine(loaded, abi.SplitArguments(params, outputs, split))
+
+
+class Sm90EightBit(EightBitForward):
+    name = Sm90Forward.name
+
+    @classmethod
+    def limits(cls, call: Call, t: Tensors) -> str | None:
+        return launch.limits(call, t)
+
+    @classmethod
+    def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
+        return (KernelConfig(cls.name, tile, Split(1)) for tile in eight_bit_tiles(call))
+
+    def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
+        def build(exact: bool, more: Defines) -> Sm90Forward:
+            return Sm90Forward(
+                call, t, config._replace(tile=unsplit_tiles(call, t)[0]) if exact else config, more
+            )
+
+        self.lay_out(call, t, config.tile.keys, config.tile.float8_values, True, build)

@@ -1,87 +1,121 @@
-"""The wide kernels' variants, and the choice between reading the values apart or with the keys."""
+"""The wide kernels' two families (csrc/wide/), which differ in their products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from ..._core import Call, Tensors
+from ..._core import Call, KernelConfig, Tensors
 from ...jit.compiler import Variant
-from ...kernels.combine import fold_variant, merge_variant
-from ...kernels.params import broadcast_strides, variant_defines
-from ...kernels.passes import LATENT, ForwardPass, Kernels
-from ...kernels.split import MAX_QUERIES, SplitForward, SplitKernel
-from ..sizes import WIDEST_HEAD
-from .prefix import PrefixForward, shares_prefix
-from .tiled import TiledForward
-from .tiles import STRETCH_KEYS, WideTile
-
-TileChoice = Callable[[Call, Tensors, bool], WideTile]
-
-# A part's results are float32, so saving them takes about as long as reading two keys for each row.
-_LEAST_KEYS_FOR_ROW, _LEAST_KEYS = 2, 64
-# In the order of csrc/wide/item.cuh's Sharing.
-_SHARINGS = (SplitForward, TiledForward, PrefixForward)
+from ...kernels import abi
+from ...kernels.family import CACHES, GENERAL, Forward, Kernels, Shapes
+from ...kernels.functions import NO_FUNCTIONS
+from ...kernels.params import MAX_BLOCKS, MAX_LENGTH, variant_defines
+from ...kernels.split_kv import COMBINE_THREADS, combine_variant
+from ..head_dims import WIDEST_HEAD, WIDEST_KEY, WIDEST_VALUE
+from . import tiles
+from .divisions import DIVISIONS, divisions
 
 
-def wide_pass(choose: TileChoice, call: Call, t: Tensors) -> ForwardPass:
-    apart = _pass(choose(call, t, False), call, t, latent=False)
-    if call.training or call.head_dim <= WIDEST_HEAD or call.value_dim > call.head_dim:
-        return apart
-    return LatentOrApart(_pass(choose(call, t, True), call, t, latent=True), apart, t)
+def _may_be_latent(call: Call) -> bool:
+    return not call.training and call.head_dim > WIDEST_HEAD and call.head_dim >= call.value_dim
 
 
-def _sharing(call: Call) -> Callable[[Call, Tensors, SplitKernel], ForwardPass]:
-    if call.q_len > MAX_QUERIES or not call.features.isdisjoint({"kv_indices", "batch_invariant"}):
-        return TiledForward
-    return PrefixForward if shares_prefix(call) else SplitForward
+class _Wide(Forward):
+    """In a latent cache the values are the keys' first columns, and a kernel reads them with the keys.
 
-
-def _pass(tile: WideTile, call: Call, t: Tensors, latent: bool) -> ForwardPass:
-    sharing, invariant = _sharing(call), "batch_invariant" in call.features
-    shared = variant_defines(call, t)
-    walk = (("LISTED", t.kv_indices is not None), ("STRETCH_KEYS", STRETCH_KEYS * invariant))
-    own = {
-        "BLOCK_ROWS": tile.rows,
-        "TILE_KEYS": tile.keys,
-        "STAGES": tile.stages,
-        "BLOCKS_PER_SM": tile.resident,
-        "WORK_DIVISION": _SHARINGS.index(sharing),
-        "LATENT": latent,
-    }
-    variant = Variant(
-        tile.source,
-        32 * tile.warps,
-        tile.shared_bytes,
-        (*shared, *walk, *own.items()),
-        starts_early=True,
-        arch_specific="wgmma" in tile.source,
-    )
-    merge = (
-        fold_variant((*shared, *walk)) if invariant else merge_variant(call, shared, sharing is PrefixForward)
-    )
-    min_keys = max(_LEAST_KEYS_FOR_ROW * tile.rows, _LEAST_KEYS)
-    kernel = SplitKernel(
-        variant, merge, tile.rows, 1, tile.resident, tile.keys, min_keys, may_fuse_merge=False
-    )
-    return sharing(call, t, kernel)
-
-
-class LatentOrApart(ForwardPass):
-    """Reads the values with the keys, if they are the keys' first columns.
-
-    A plan is kept by shapes and strides, and tensors that have those may or may not share their memory. So
-    both kernels are loaded, and each run compares the addresses.
+    Shapes and strides don't say whether `v` is such a view of `k`. So where it may be, the config is that
+    kernel's, a second kernel that reads them apart is loaded too, and each run compares the addresses.
     """
 
-    def __init__(self, latent: ForwardPass, apart: ForwardPass, t: Tensors) -> None:
-        self._latent, self._apart = latent, apart
-        self._has_same_strides = broadcast_strides(t.k)[:3] == broadcast_strides(t.v)[:3]
-        self.variants = apart.variants | {LATENT: latent.variants["split"]}
+    rows: Callable[[Call, str], list[int]]
+    tile: Callable[[Call, Tensors, str, int, bool], tiles.WideTile | None]
 
-    def resized(self, call: Call, tensors: Tensors) -> ForwardPass | None:
-        latent, apart = self._latent.resized(call, tensors), self._apart.resized(call, tensors)
-        return LatentOrApart(latent, apart, tensors) if latent and apart else None
+    @classmethod
+    def limits(cls, call: Call, t: Tensors) -> str | None:
+        if call.value_dim > WIDEST_VALUE:
+            return f"takes a value head dim up to {WIDEST_VALUE}, with keys up to {WIDEST_KEY}"
+        if t.kv_indices is not None and t.kv_indices.shape[3] > MAX_LENGTH:
+            return f"takes lists of up to {MAX_LENGTH} keys"
+        too_many = 2 * call.heads * (call.out_shape[0] * call.out_shape[2] + call.batch) > MAX_BLOCKS
+        return f"would need over {MAX_BLOCKS} blocks" if too_many else None
 
-    def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
-        if self._has_same_strides and tensors.k.data_ptr() == tensors.v.data_ptr():
-            self._latent.run({"split": loaded[LATENT], "merge": loaded["merge"]}, tensors, params, outputs)
-        else:
-            self._apart.run(loaded, tensors, params, outputs)
+    @classmethod
+    def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
+        for division in divisions(call):
+            for rows in cls.rows(call, division):
+                apart = cls.tile(call, t, division, rows, False)
+                if apart and (
+                    tile := cls.tile(call, t, division, rows, True) if _may_be_latent(call) else apart
+                ):
+                    for split in DIVISIONS[division].splits(call, t, tile.geometry):
+                        yield KernelConfig(cls.name, tile, split)
+
+    def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
+        _, tile, split = config
+        division, invariant = DIVISIONS[tile.division], "batch_invariant" in call.features
+        kernels = {"split": (tile, split)}
+        if _may_be_latent(call) and (apart := type(self).tile(call, t, tile.division, tile.rows, False)):
+            alike = (
+                x for x in division.splits(call, t, apart.geometry) if x.combine_runs == split.combine_runs
+            )
+            kernels = {"latent": (tile, split), "split": (apart, next(alike))}
+        self._work = {name: division(call, t, own.geometry, its) for name, (own, its) in kernels.items()}
+
+        shared = variant_defines(call, t)
+        loop = (
+            ("LISTED", t.kv_indices is not None),
+            ("STRETCH_KEYS", tiles.INVARIANT_CHUNK_KEYS * invariant),
+        )
+        fold = Variant("wide/fold.cu", COMBINE_THREADS, 0, (*shared, *loop, *NO_FUNCTIONS), starts_early=True)
+        self.variants = {
+            "combine": fold if invariant else combine_variant(split, shared, tile.division == "prefix")
+        }
+        for name, (tile, _) in kernels.items():
+            own = {
+                "BLOCK_ROWS": tile.rows,
+                "TILE_KEYS": tile.keys,
+                "STAGES": tile.stages,
+                "BLOCKS_PER_SM": tile.blocks_per_sm,
+                "WORK_DIVISION": [*DIVISIONS].index(tile.division),
+                "LATENT": name == "latent",
+            }
+            self.variants[name] = Variant(
+                f"{self.name}.cu",
+                32 * tile.warps,
+                tile.shared_bytes,
+                (*shared, *loop, *own.items()),
+                starts_early=True,
+                arch_specific=isinstance(self, WideWgmma),
+            )
+
+    def run(self, loaded: Kernels, tensors: Tensors, shapes: Shapes, params: bytes, outputs: bytes) -> None:
+        is_view = tensors.k.data_ptr() == tensors.v.data_ptr() and _same_rows(shapes)
+        name = "latent" if is_view and "latent" in self._work else "split"
+        work = self._work[name]
+        _workspace, split = work.partials.allocate()
+        main, combine = work.arguments(tensors, abi.SplitArguments(params, outputs, split))
+        loaded[name].launch(work.blocks, main)
+        work.partials.combine(loaded, combine)
+
+
+def _same_rows(shapes: Shapes) -> bool:
+    (sizes, k), v = shapes.k, shapes.v[1]
+    return k == v or all(sizes[axis] == 1 or k[axis] == v[axis] for axis in range(3))
+
+
+class WideMma(_Wide):
+    name = "wide/mma"
+    features = GENERAL | CACHES | {"kv_indices", "batch_invariant"}
+    rows, tile = staticmethod(tiles.mma_rows), staticmethod(tiles.mma_tile)
+
+
+class WideWgmma(_Wide):
+    name = "wide/wgmma"
+    features = GENERAL | {"paged", "kv_indices"}
+    rows, tile = staticmethod(lambda call, division: [tiles.WGMMA_ROWS]), staticmethod(tiles.wgmma_tile)
+
+    @classmethod
+    def limits(cls, call: Call, t: Tensors) -> str | None:
+        return (
+            super().limits(call, t)
+            if call.device.arch == call.device.real_arch == 90
+            else "runs on sm_90 alone"
+        )

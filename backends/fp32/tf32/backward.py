@@ -1,27 +1,40 @@
 """The backward pass on tensor cores."""
 
+from collections.abc import Iterator
+
 import torch
 
-from ..._core import Blank, Call, Gradients, Tensors
+from ..._core import Blank, Call, Gradients, KernelConfig, Tensors
 from ...jit.compiler import Variant
 from ...kernels import abi, functions
-from ...kernels.gradients import BackwardLayout
+from ...kernels.family import GENERAL, Backward, Kernels, Results, Shapes
+from ...kernels.gradients import EVEN_WAVES, BackwardLayout, group_splits
 from ...kernels.mask_map import map_masks
 from ...kernels.params import address, ceil_div, score_strides, variant_defines
-from ...kernels.passes import Kernels, Results
-from ...kernels.schedule import spread_keys
+from ...kernels.schedule import key_schedule
 from . import tiles
 
-# Atomic adds make one long sum, whose error grows with its terms. So a bias's gradient is summed in parts.
+# Atomic adds make one long sum, whose error grows with its terms. So a bias's gradient has several sums.
 _MOST_BIAS_TERMS = 1024
 
 
-class Tf32Backward:
-    reads_output = True
+class Tf32Backward(Backward):
+    name = "tf32/backward"
+    features = GENERAL
 
-    def __init__(self, call: Call, t: Tensors) -> None:
-        tile = tiles.backward_tile(call)
-        by_key = spread_keys(call, t, tile.keys, tile.resident)
+    @classmethod
+    def limits(cls, call: Call, t: Tensors) -> str | None:
+        return tiles.limits(call, t)
+
+    @classmethod
+    def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
+        for tile in tiles.backward_tiles(call):
+            for split in group_splits(call, tile.keys, EVEN_WAVES * tile.blocks_per_sm):
+                yield KernelConfig(cls.name, tile, split)
+
+    def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
+        tile = config.tile
+        by_key = key_schedule(call, tile.keys, config.split.group_splits)
         self._layout = BackwardLayout(call, t, tile.queries, by_key, call.head_dim)
         self._mask_map = map_masks(call, t, tile.queries, tile.keys)
         self._d_bias, rows_in_sum = None, 1
@@ -44,9 +57,9 @@ class Tf32Backward:
             *functions.backward_defines(call, t),
             ("DEPTH_MULTIPLE", 1),
             ("BLOCK_KEYS", tile.keys),
-            ("HEAD_DIM_SPLITS", tile.sharers),
+            ("HEAD_DIM_SPLITS", tile.head_dim_splits),
             ("TRAINS_BIAS", self._d_bias is not None),
-            ("BLOCKS_PER_SM", tile.resident),
+            ("BLOCKS_PER_SM", tile.blocks_per_sm),
         )
         shared_bytes = tile.shared_bytes(call)
         self.variants = self._mask_map.variants | {
@@ -56,9 +69,11 @@ class Tf32Backward:
             ),
         }
 
-    def run(self, loaded: Kernels, tensors: Tensors, params: bytes, results: Results) -> Gradients:
+    def run(
+        self, loaded: Kernels, tensors: Tensors, shapes: Shapes, params: bytes, results: Results
+    ) -> Gradients:
         by_query, by_key = self._layout.by_query, self._layout.by_key
-        buffers = self._layout.allocate(results, None)
+        buffers = self._layout.allocate(tensors, shapes, results)
         d_bias = self._d_bias.new().zero_() if self._d_bias else None
         _kinds, tile_map = self._mask_map.run(loaded, tensors, params)
         owning_queries = abi.BackwardArguments(params, buffers.packed, tile_map, by_query.packed)
@@ -67,4 +82,4 @@ class Tf32Backward:
         loaded["backward"].launch(by_key.blocks, self._pack(backward=owning_keys, d_bias=address(d_bias)))
         if d_bias is not None and tensors.bias is not None:
             d_bias = d_bias.sum_to_size(tensors.bias.shape)
-        return self._layout.gradients(loaded, tensors, buffers, d_bias)
+        return self._layout.gradients(loaded, shapes, buffers, d_bias)

@@ -1,25 +1,44 @@
 """The forward pass on tensor cores."""
 
-from ..._core import Call, Tensors
+from collections.abc import Iterator
+
+from ..._core import Call, KernelConfig, Tensors
 from ...jit.compiler import Variant
 from ...kernels import abi
-from ...kernels.combine import lay_out_parts, merge_variant
+from ...kernels.family import GENERAL, Forward, Kernels, Shapes
 from ...kernels.mask_map import map_masks
-from ...kernels.params import variant_defines
-from ...kernels.passes import ForwardPass, Kernels
-from ...kernels.schedule import query_schedule
-from ...kernels.split import MAX_QUERIES
+from ...kernels.params import MAX_DECODED_QUERIES, variant_defines
+from ...kernels.schedule import query_schedule, query_tiles
+from ...kernels.split_kv import Partials, Split, combine_runs, combine_variant, keys_in_reach
 from . import tiles
 
+_FEWEST_SPLIT_KEYS = 256  # Fewer don't repay the combine kernel.
 
-class Tf32Forward(ForwardPass):
-    def __init__(self, call: Call, t: Tensors) -> None:
-        self._tile = tile = tiles.forward_tile(call)
+
+class Tf32Forward(Forward):
+    name = "tf32/forward"
+    features = GENERAL
+
+    @classmethod
+    def limits(cls, call: Call, t: Tensors) -> str | None:
+        return tiles.limits(call, t)
+
+    @classmethod
+    def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
+        for tile in tiles.forward_tiles(call):
+            blocks = call.batch * call.heads * query_tiles(call, tile.queries)
+            room = (
+                0 if "packed" in call.features else tile.blocks_per_sm * call.device.multiprocessors // blocks
+            )
+            count = min(room, keys_in_reach(call, tile.queries) // _FEWEST_SPLIT_KEYS) or 1
+            for runs in combine_runs(call):
+                yield KernelConfig(cls.name, tile, Split(count, fused_combine=count == 1, combine_runs=runs))
+
+    def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
+        _, tile, split = config
         self._schedule = query_schedule(call, t, tile.queries)
         self._mask_map = map_masks(call, t, tile.queries, tile.keys)
-        self._key_parts = parts = tiles.key_parts(call, tile, self._schedule.blocks)
-        self._blocks = parts * self._schedule.blocks
-        self._parts = lay_out_parts(call, parts, fused_combine=parts == 1)
+        self._blocks, self._partials = split.num_splits * self._schedule.blocks, Partials(call, split)
         common = variant_defines(call, t)
         defines = (
             *common,
@@ -27,27 +46,22 @@ class Tf32Forward(ForwardPass):
             ("BLOCK_QUERIES", tile.queries),
             ("BLOCK_KEYS", tile.keys),
             ("KEY_WARPS", tile.key_warps),
-            ("BLOCKS_PER_SM", tile.resident),
+            ("BLOCKS_PER_SM", tile.blocks_per_sm),
         )
         shared_bytes = tile.shared_bytes(call)
         self.variants = self._mask_map.variants | {
             "forward": Variant("tf32/forward.cu", 32 * tile.warps, shared_bytes, defines, starts_early=True)
         }
-        if parts > 1 or call.q_len <= MAX_QUERIES:  # A growing cache must never stop to compile.
-            self.variants["merge"] = merge_variant(call, common)
+        if (
+            split.num_splits > 1 or call.q_len <= MAX_DECODED_QUERIES
+        ):  # A growing cache never stops to compile.
+            self.variants["combine"] = combine_variant(split, common)
 
-    def resized(self, call: Call, tensors: Tensors) -> ForwardPass | None:
-        if call.q_len > MAX_QUERIES or self._mask_map.variants:
-            return None
-        is_same = tiles.key_parts(call, self._tile, self._schedule.blocks) == self._key_parts
-        return self if is_same else Tf32Forward(call, tensors)
-
-    def run(self, loaded: Kernels, tensors: Tensors, params: bytes, outputs: bytes) -> None:
+    def run(self, loaded: Kernels, tensors: Tensors, shapes: Shapes, params: bytes, outputs: bytes) -> None:
         _kinds, tile_map = self._mask_map.run(loaded, tensors, params)
-        _scratch, split = self._parts.allocate()
+        _workspace, split = self._partials.allocate()
         common = abi.SplitArguments(params, outputs, split)
         loaded["forward"].launch(
             self._blocks, abi.Tf32ForwardArguments(common, tile_map, self._schedule.packed)
         )
-        if self._parts.merge_blocks:
-            loaded["merge"].launch(self._parts.merge_blocks, common)
+        self._partials.combine(loaded, common)

@@ -1,0 +1,14 @@
+"""The head dims at which flash's families part ways."""
+
+from .._core import Call
+
+WIDEST_HEAD = 256  # Up to here one warp can hold a tile's output. Heads beyond it are "wide".
+WIDEST_KEY, WIDEST_VALUE = 576, 512  # Of any family.
+
+
+def widest(call: Call) -> int:
+    return max(call.head_dim, call.value_dim)
+
+
+def up_to(call: Call, limit: int) -> str | None:
+    return f"takes head dims up to {limit}" if widest(call) > limit else None

@@ -1,0 +1,190 @@
+"""Which of flash's families is fastest for a call. Unless a comment says otherwise, an H100 was timed.
+
+A function here says why a family that supports a call should leave it to one further down its ranking.
+"""
+
+from .._core import Call, Tensors, pinned_family
+from ..kernels.backend import Ranking
+from ..kernels.family import BOUNDS
+from ..kernels.params import MAX_DECODED_QUERIES, ceil_div
+from ..kernels.plan import with_bounds
+from . import decode, eight_bit, strips
+from .head_dims import WIDEST_HEAD, widest
+from .short.backward import ShortBackward, ShortBackwardByKeys
+from .short.blocks import LENGTHS, padded_length
+from .short.forward import ShortForward
+from .sm80.backward import Sm80Backward
+from .sm80.forward import Sm80EightBit, Sm80Forward
+from .sm90 import forward_configs as sm90
+from .sm90.backward import Sm90Backward
+from .sm90.forward import Sm90EightBit, Sm90Forward
+from .wide import tiles as wide
+from .wide.forward import WideMma, WideWgmma
+
+_TILE_QUERIES = 128
+_WELL_UNDER_A_TILE = 80  # Longer sequences fill most of the other families' tiles.
+_MOSTLY_EMPTY = "would leave most of each tile empty"
+
+
+def _waves(call: Call, blocks_of_head: int = 1) -> float:
+    return call.batch * call.heads * blocks_of_head / call.device.multiprocessors
+
+
+def _rereads_prefix(call: Call, t: Tensors) -> str | None:
+    return "would read the shared prefix for each row" if wide.prefix_pays(call) else None
+
+
+def _short_forward(call: Call, t: Tensors) -> str | None:
+    length = padded_length(call)
+    if length > _WELL_UNDER_A_TILE or widest(call) > 128:
+        return f"is faster only for lengths up to {_WELL_UNDER_A_TILE} and head dims up to 128"
+    if _waves(call) < 1:
+        return "saves too little on so few sequences to be worth compiling"
+    whole_sequence = 1 < call.q_len == call.kv_len and (call.training or "causal" not in call.features)
+    if call.q_len <= MAX_DECODED_QUERIES and not whole_sequence:
+        return "would need another kernel as a cache grows"
+    if call.group > 1 and max(2 * call.q_len, LENGTHS[1]) <= length:
+        return "can't fill its tile with the heads of a group"
+    # With these options its largest blocks start sooner than Hopper's kernel, but lose over four waves.
+    costly = sorted(call.features & {"gqa", "mask", "alibi"})
+    if costly and length == _WELL_UNDER_A_TILE and widest(call) > 64 and _waves(call) > 4:
+        return f"is no faster at this size with {' or '.join(costly)}"
+    return None
+
+
+def _short_backward(call: Call, t: Tensors) -> str | None:
+    if padded_length(call) <= _WELL_UNDER_A_TILE:
+        return None
+    if widest(call) > 128:
+        return "is chosen at this length only for head dims up to 128"
+    return "would work mostly on padding" if call.q_len < 48 else None
+
+
+def _short_backward_by_keys(call: Call, t: Tensors) -> str | None:
+    if widest(call) > 64:
+        return "is chosen at this length only for head dims up to 64"
+    if min(call.q_len, call.kv_len) < 72:
+        return "would work mostly on padding"
+    # At the greatest length an SM holds one block, so a second wave that is half empty costs the whole gain.
+    return (
+        "is no faster on so few sequences"
+        if padded_length(call) == LENGTHS[-1] and _waves(call) < 2
+        else None
+    )
+
+
+def _is_decoding(call: Call) -> bool:
+    """A short chunk of a long sequence counts too, since its tiles of queries can't fill the GPU.
+
+    The decoding kernel computes at about a quarter of the others' rate, which limits that chunk's rows.
+    """
+    if call.dropout_p:
+        return False
+    return call.q_len <= MAX_DECODED_QUERIES or (
+        call.kv_len >= max(2048, 8 * call.q_len)
+        and call.left is None
+        and call.batch * call.kv_heads * decode.tiles_of_group(call) <= 0.75 * call.device.multiprocessors
+    )
+
+
+def _decode(call: Call, t: Tensors) -> str | None:
+    if not _is_decoding(call):
+        return f"is for up to {MAX_DECODED_QUERIES} queries, or a short chunk of a long sequence"
+    return _rereads_prefix(call, t)
+
+
+def _sm90_on_short_rows(call: Call, t: Tensors) -> str | None:
+    """On these the many small blocks of mma.sync are faster."""
+    return _MOSTLY_EMPTY if call.q_len <= 64 and call.kv_len <= 320 and widest(call) <= 64 else None
+
+
+def _sm90_forward(call: Call, t: Tensors) -> str | None:
+    few_queries = call.q_len <= MAX_DECODED_QUERIES
+    if reason := _rereads_prefix(call, t):
+        return reason
+    if widest(call) > WIDEST_HEAD:
+        return f"is for over {MAX_DECODED_QUERIES} queries at these head dims" if few_queries else None
+    if not _is_decoding(call):
+        one_short_wave = _waves(call, ceil_div(call.q_len, _TILE_QUERIES)) <= 1 and call.kv_len <= 512
+        if call.dropout_p and one_short_wave and widest(call) <= 128:
+            return "is slower with dropout on so small a call"
+        reason = _sm90_on_short_rows(call, t)
+        return reason if reason and sm90.packed_heads(call, t) == 1 else None
+    # Both this kernel and the decoding kernel are bound by their reads of the keys.
+    decode_reads = call.batch * decode.tiles_of_group(call)
+    if sm90.copies_rows(t) and (few_queries or decode_reads <= call.batch):
+        return "can't bring these keys through the TMA"
+    if not few_queries:
+        return None
+    if sm90.tiles_of_key_head(call, sm90.packed_heads(call, t)) >= decode_reads:
+        return "would read the keys as often as the decoding kernel"
+    return None if BOUNDS.isdisjoint(call.features) else "does not balance rows of unequal length"
+
+
+def _wide_wgmma(call: Call, t: Tensors) -> str | None:
+    """Each warpgroup takes half of the values' columns, and no product hides the softmax."""
+    if wide.rows_sharing_keys(call, wide.prefix_pays(call)) <= 32 or call.value_dim <= 128:
+        return "is for over 32 rows to a key, with value head dims over 128"
+    return None
+
+
+def _strips(call: Call, t: Tensors) -> str | None:
+    queries, keys = (call.out_shape[0] * rows / call.batch for rows in (call.out_shape[2], call.k_rows))
+    if min(queries, keys) <= strips.TILE // 2:
+        return _MOSTLY_EMPTY
+    # Every sequence gets the workspace of the longest, so a strip of far shorter ones holds too little work.
+    if strips.reach(call) * strips.TILE > 12 * queries:
+        return "is slower where most sequences are far shorter than max_seqlen_q"
+    return None
+
+
+def _8_bits_pay(call: Call) -> bool:
+    tokens, sms = call.out_shape[0] * call.out_shape[2], call.device.multiprocessors
+    queries = tokens / max(call.batch, 1)
+    keys = min(call.kv_len, queries * call.kv_len / max(call.q_len, 1))  # A packed call knows only bounds.
+    seen = keys - min(queries, keys) / 2 if call.right == 0 else keys
+    if call.left is not None and call.right is not None:
+        seen = min(seen, call.left + call.right + 1)
+    # Sequences of 256 queries keep the workspace under the inputs' size. The other bounds but Hopper's are
+    # estimates, which suppose that 8 bits save a quarter of the time.
+    if queries < 256 or seen < 1024:
+        return False
+    readers = queries * seen / keys * call.group  # The query rows that read each key.
+    return (
+        readers >= 2048
+        # On an H100, 8 bits save 22% of the main loop. Quantising a key takes as long as exact attention of
+        # 700 rows to it, and setting up a query as long as its attention to 600 keys.
+        and (call.device.arch != 90 or 700 / readers + 600 / seen < 0.22)
+        and 4 * tokens * call.heads * seen * call.head_dim >= 3e8 * sms  # FLOPs, to repay the extra launches.
+        and 2 * call.heads * ceil_div(tokens, _TILE_QUERIES) > sms  # Else the exact kernels split the keys.
+    )
+
+
+def against_8_bits(call: Call) -> str | None:
+    """Say why a call that permits 8-bit products is computed exactly."""
+    if reason := eight_bit.limits(call):
+        return reason
+    ranked = [eight_bit.KERNEL, "exact"] if _8_bits_pay(with_bounds(call)) else ["exact", eight_bit.KERNEL]
+    return "would save too little on a call of this size" if pinned_family(call, ranked) == "exact" else None
+
+
+FORWARD = Ranking(
+    {
+        ShortForward: _short_forward,
+        Sm90Forward: _sm90_forward,
+        decode.Decode: _decode,
+        Sm80Forward: _rereads_prefix,
+        WideWgmma: _wide_wgmma,
+        WideMma: None,
+    }
+)
+EIGHT_BIT = Ranking({Sm90EightBit: None, Sm80EightBit: None})
+BACKWARD = Ranking(
+    {
+        ShortBackward: _short_backward,
+        ShortBackwardByKeys: _short_backward_by_keys,
+        Sm90Backward: _sm90_on_short_rows,
+        strips.Strips: _strips,
+        Sm80Backward: None,
+    }
+)

@@ -1,0 +1,122 @@
+"""A backend whose kernels come in families, of which a ranking chooses one for each pass."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from .._core import (
+    Append,
+    AppendPlan,
+    Backend,
+    Call,
+    Device,
+    Kept,
+    KernelConfig,
+    Plan,
+    Step,
+    Tensors,
+    UnsupportedError,
+    pinned_config,
+    pinned_family,
+)
+from ..jit import compiler
+from . import append, first_use, functions
+from .dropout import kept
+from .params import size_refusals
+from .plan import Choice, KernelPlan, Program, with_bounds
+
+# Says why a family that supports a call is slower than one after it, in words that follow its name.
+Slower = Callable[[Call, Tensors], str | None]
+
+
+class Ranking:
+    """The families of one pass in the order of preference. The last is the most general."""
+
+    def __init__(self, families: Mapping[Any, Slower | None]) -> None:
+        self.families = {family.name: family for family in families}
+        self._slower = {family.name: slower for family, slower in families.items() if slower}
+
+    def _ranked(self, call: Call, t: Tensors) -> Iterator[str]:
+        passed_over = []
+        for name, family in self.families.items():
+            if not family.supports(call, t):
+                if name in self._slower and self._slower[name](call, t):
+                    passed_over.append(name)
+                else:
+                    yield name
+        yield from passed_over
+
+    def refusal(self, call: Call, t: Tensors) -> str | None:
+        if not all(family.supports(call, t) for family in reversed(self.families.values())):
+            return None
+        *_, general = self.families.values()
+        return (
+            f"has no kernel for this call, and its most general, {general.name}, {general.supports(call, t)}"
+        )
+
+    def choose(self, call: Call, t: Tensors) -> Choice:
+        name = pinned_family(call, self._ranked(call, t))
+        if name is None:
+            raise UnsupportedError(self.refusal(call, t))
+        family = self.families[name]
+        return Choice(family, pinned_config(call, family.candidates(call, t)))
+
+    def verdicts(self, call: Call, t: Tensors) -> dict[str, str | None]:
+        """Give the reason against each family before the chosen one."""
+        chosen, verdicts = pinned_family(call, self._ranked(call, t)), dict[str, str | None]()
+        for name, family in self.families.items():
+            if name == chosen:
+                return verdicts | {name: None}
+            reason = family.supports(call, t) or (name in self._slower and self._slower[name](call, t))
+            verdicts[name] = reason or "gives way to a pinned kernel"
+        return verdicts
+
+
+class KernelBackend(Backend):
+    forward: Ranking
+    backward: Ranking
+
+    def rankings(self, call: Call) -> tuple[Ranking, ...]:
+        return (self.forward, self.backward) if call.training else (self.forward,)
+
+    def unavailable(self, device: Device) -> str | None:
+        return compiler.unavailable(device)
+
+    def dropout_mask(self) -> Kept:
+        return kept
+
+    def declines(self, call: Call, tensors: Tensors) -> list[str]:
+        call = with_bounds(call)
+        refusals = (ranking.refusal(call, tensors) for ranking in self.rankings(call))
+        return size_refusals(call) or functions.refusals(call, tensors) or [*filter(None, refusals)][:1]
+
+    def explain_kernels(self, call: Call, tensors: Tensors) -> dict[str, str | None]:
+        call = with_bounds(call)
+        return dict(
+            pair for ranking in self.rankings(call) for pair in ranking.verdicts(call, tensors).items()
+        )
+
+    def explain_configs(self, call: Call, tensors: Tensors) -> list[KernelConfig]:
+        return [choice.config for choice in self.choose(with_bounds(call), tensors)]
+
+    def choose(self, call: Call, t: Tensors) -> list[Choice]:
+        return [ranking.choose(call, t) for ranking in self.rankings(call)]
+
+    def program(self, call: Call, t: Tensors) -> Program:
+        """Build what a call needs, without compiling it."""
+        call = with_bounds(call)
+        return Program(call, t, self.choose(call, t))
+
+    def load(self, call: Call, t: Tensors) -> Program:
+        if refusals := size_refusals(call):
+            raise UnsupportedError(refusals[0])
+        program = Program(call, t, self.choose(call, t)).load(self.name)
+        first_use.check(self.name, program, t)
+        return program
+
+    def prepare(self, call: Call, tensors: Tensors) -> Plan:
+        return KernelPlan(call, tensors, self.load)
+
+    def prepare_append(self, device: Device, tensors: Append, step: Step | None) -> AppendPlan | None:
+        if device.type != "cuda" or not append.serves(tensors) or self.unavailable(device):
+            return None
+        return append.KernelAppend(self.name, device, tensors, step)
