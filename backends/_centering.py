@@ -36,23 +36,14 @@ class CenteredPlan(Plan):
         d_lse: Tensor | None,
     ) -> Gradients:
         call, t = self._call, tensors
-        on_cpu = call.device.type == "cpu"
-        # The CPU's backward kernel is given float32 anyway, and there the subtraction is exact.
-        k = t.k.float() if on_cpu else t.k
-        mean = key_mean(k, _unseen(call, t)).to(call.dtype).float()
-        if on_cpu and not mean.any():
-            return self._inner.backward(t._replace(k=k), out, lse, saved, d_out, d_lse)
-
+        mean = key_mean(t.k, _unseen(call, t)).to(call.dtype).float()
         # Both factors are half-precision values, so TF32 would not round them.
         q = t.q.to(torch.float32, memory_format=torch.contiguous_format)
-        shift = (q.view(*k.shape[:2], -1, k.shape[3]) @ mean.mT).mul_(call.scale).nan_to_num_(0, 0, 0)
+        shift = (q.view(*t.k.shape[:2], -1, q.shape[3]) @ mean.mT).mul_(call.scale).nan_to_num_(0, 0, 0)
+        del q
         is_safe = torch.linalg.vector_norm(shift, torch.inf, dim=2, keepdim=True) < _LARGEST_SHIFT
         mean, shift = mean.mul_(is_safe), shift.mul_(is_safe).view(lse.shape)
-        if on_cpu:
-            t = t._replace(q=q, k=k.sub_(mean))
-        else:
-            t = t._replace(k=torch.sub(k, mean.to(k.dtype), out=empty_dense(k)))
-        del q
+        t = t._replace(k=torch.sub(t.k, mean.to(call.dtype), out=empty_dense(t.k)))
         grads = self._inner.backward(t, out, lse - shift, saved, d_out, d_lse)
 
         # With sinks or a gradient of the LSE, a row of dS has a true sum, which dQ needs times the mean.

@@ -1,7 +1,8 @@
 """The tensor that a forward pass saves for its backward pass, beside the output and the LSE.
 
 Its shape is (planes, B, H, Sq). The first two planes hold each row's softmax statistics. In half precision,
-our kernels use further planes for the bits that rounding took from the output (csrc/attention/saved.cuh).
+further planes hold the bits that rounding took from the output (csrc/attention/saved.cuh, and
+backends/sdpa/widened.py on the CPU).
 """
 
 from collections.abc import Sequence

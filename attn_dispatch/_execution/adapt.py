@@ -107,7 +107,8 @@ class Adapted(Plan):
         d_lse: Tensor | None,
     ) -> Gradients:
         adapter = self.adapter
-        if saved is not None and not self._is_direct:  # The operator holds it in our kernels' form.
+        if saved is not None and not (self._is_direct or self._inner.saves_rounding_error):
+            # The operator holds it in our kernels' form.
             saved = saved[:STATISTICS].contiguous()
         out, d_out = adapter.rows(out, adapter.call.value_dim), adapter.rows(d_out, adapter.call.value_dim)
         grads = self._inner.backward(adapter.inputs(tensors), out, lse, saved, d_out, d_lse)

@@ -60,7 +60,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         lse = out.new_zeros(_statistics_shapes(tensors, options)[0], dtype=dtype)
     if not options.needs_grad:
         return out, lse.contiguous(), no_saved, no_token
-    if saved is None or route.own_plan is None:  # A graph expects the same form from every backend.
+    # A graph expects the same form from every backend.
+    if saved is None or (route.own_plan is None and len(saved) == STATISTICS):
         given, saved = saved, out.new_empty_strided(*_statistics_shapes(tensors, options)[1], dtype=dtype)
         saved.zero_()  # Tools that compare a graph's results, such as opcheck, read all of it.
         if given is not None:

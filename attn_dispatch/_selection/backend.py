@@ -72,6 +72,8 @@ class Plan(ABC):
 
     # False makes this plan an exception to its Support's field of that name.
     backward_reads_output = True
+    # Not for plug-ins: what `forward` saves has the whole form of _contract/saved.py.
+    saves_rounding_error = False
 
     @abstractmethod
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -4,9 +4,14 @@ On CPUs and NVIDIA GPUs they are called as aten operators, so torch's global ker
 them nor get changed. Dropout is left to other backends: these kernels draw a seed of their own.
 """
 
+import dataclasses
+
+import torch
+
 from .._core import Backend, Call, Device, Plan, Support, Tensors
 from .._safeguards import safeguarded, trimmed
 from . import cpu, cuda, other
+from .widened import WidenedPlan
 
 
 class SdpaBackend(Backend):
@@ -26,6 +31,10 @@ class SdpaBackend(Backend):
         return cuda.avoids(call) if call.device.type == "cuda" else []
 
     def prepare(self, call: Call, tensors: Tensors) -> Plan:
+        trains_in_half = call.training and call.dtype.itemsize == 2
+        if call.device.type == "cpu" and trains_in_half and not call.options.given_results:
+            in_float32 = dataclasses.replace(call, dtype=torch.float32)
+            return WidenedPlan(call, safeguarded(in_float32, tensors, _prepare))
         return safeguarded(call, tensors, _prepare)
 
 

@@ -123,7 +123,7 @@ class _ChunkedPlan(Plan):
         d_lse: Tensor | None,
     ) -> Gradients:
         call, t, wide = self._call, tensors, self._call.accumulator_dtype
-        d_q = torch.zeros_like(t.q, dtype=call.dtype)
+        d_q = torch.zeros_like(t.q)
         d_k, d_v = (torch.zeros_like(x, dtype=wide) for x in (t.k, t.v))
         for span in spans(call, t):
             k, v = (span.without_padding(span.of(x)).to(wide) for x in (t.k, t.v))

@@ -120,6 +120,10 @@ def test_large_key_mean(target, case):
     test_key_mean.test_gradients_are_within_twice_eagers_error(target, case)
 
 
+def test_keys_without_a_mean_keep_their_bits(target):
+    test_key_mean.test_keys_without_a_mean_keep_their_bits(target)
+
+
 def test_a_sequence_that_does_not_share_the_mean(target):
     test_key_mean.test_a_sequence_that_does_not_share_the_mean(target)
 

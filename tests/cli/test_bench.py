@@ -13,6 +13,7 @@ from attn_dispatch._tools.bench.summary import summarize
 from attn_dispatch._tools.bench.timing import race, steadied
 from attn_dispatch._tools.bench.workloads import load_workloads, make_workload
 
+from .. import emulator
 from ..core.plugins import Spy
 from .faulty import Faulty
 
@@ -152,6 +153,17 @@ def test_the_kernel_that_served_is_named(cli, monkeypatch):
     monkeypatch.setattr(Spy, "explain_kernels", lambda *_: {"wide": "is too wide", "narrow": None})
     register_backend(Spy())
     assert "(spy: narrow)" in cli(f"{QUICK} --device cpu --q 1,2,16,8 --softcap 5").out
+
+
+@pytest.mark.skipif(not emulator.AVAILABLE, reason=emulator.NEEDS)
+def test_a_pin_chooses_the_config_or_is_an_error(cli):
+    line = f"{QUICK} --json --device cpu --q 1,2,40,64 --backends emulated-flash-80 --peers none --pin"
+    with emulator.emulating("flash", 80):
+        (row,) = cli(f"{line} wide/mma").json["rows"]
+        assert row["results"]["emulated-flash-80"]["configs"][0].startswith("wide/mma division=tiles")
+        printed = cli(f"{line} sm90/forward")
+    assert printed.status == 2
+    assert "no row could take 'sm90/forward'. They ran on sm80/forward" in printed.err
 
 
 @pytest.mark.parametrize("name", ["cliffs", "unseen"])

@@ -60,6 +60,10 @@ CASES = {
 }
 
 
+def is_gpu_library(target):
+    return target.device == "cuda" and target.backend in ("sdpa", "cudnn", "xformers", "fa4")
+
+
 def eager_attention(**arguments):
     dtype = arguments["q"].dtype
 
@@ -95,6 +99,27 @@ def test_gradients_are_within_twice_eagers_error(target, case):
     assert all(error <= 2 * eager for error, eager in found.values()), found
 
 
+@on_targets(t for t in TARGETS if not is_gpu_library(t))
+@pytest.mark.parametrize(("dtype", "window"), [(BF16, None), (BF16, (30, 0)), (F16, None)], ids=str)
+def test_a_mean_that_turns_with_the_position(target, dtype, window):
+    """RoPE does this to a projection's bias. Subtracting one mean, as GPU libraries must, does not help."""
+    arguments = biased(qkv(1, 2, 192, dtype=dtype), 0) | CAUSAL | {"window": window}
+    angles = torch.arange(192)[:, None] / 30
+    arguments["k"].detach()[..., :8] += 30 * torch.cat([angles.cos(), angles.sin()], 1).repeat(1, 4)
+    found = errors(target, arguments)
+    assert all(error <= 2 * eager for error, eager in found.values()), found
+
+
+@on_targets(t for t in TARGETS if t.name == "sdpa-cpu")
+@pytest.mark.parametrize("q_len", [1, 40])
+def test_a_compiled_graph_gives_the_same_gradients(target, q_len):
+    arguments = biased(qkv(2, 2, q_len, 70, 20))
+    d_out = torch.randn_like(arguments["q"])
+    compiled = torch.compile(target.attention, backend="aot_eager", fullgraph=True)
+    results = [run(attend, arguments, d_out, None) for attend in (compiled, target.attention)]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_a_sequence_that_does_not_share_the_mean(target):
     """Subtracting the mean of all keys would harm it."""
     arguments = packed([50, 150], [50, 150], 2)
@@ -103,7 +128,7 @@ def test_a_sequence_that_does_not_share_the_mean(target):
     assert all(error <= 2 * eager for error, eager in found.values()), found
 
 
-@on_targets(t for t in TARGETS if t.backend in ("sdpa", "cudnn", "xformers", "fa4"))
+@on_targets(t for t in TARGETS if is_gpu_library(t))
 def test_keys_without_a_mean_keep_their_bits(target):
     arguments = target.require(qkv(2, 2, 128))
     d_out = torch.randn_like(arguments["q"])
