@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from .._contract.kinds import FLOAT_DTYPES
@@ -45,8 +45,8 @@ def scaled_dot_product_attention(
     calls, and malformed calls, which so raise torch's errors. So do calls on other makers' accelerators, and
     calls under sdpa_kernel(MATH).
     """
-    eager = not is_compiling()
-    if eager and _function_modes():  # Such a mode may want to replace the call.
+    eager = not is_dynamo_compiling()
+    if eager and _function_modes() and not is_compiling():  # Such a mode may want to replace the call.
         arguments = query, key, value, attn_mask, dropout_p, is_causal
         replaced: Tensor = handle_torch_function(
             scaled_dot_product_attention, (), *arguments, scale=scale, enable_gqa=enable_gqa
@@ -210,21 +210,25 @@ def _fold(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, list[int] | None] | None:
     """Return the tensors at rank 4 and, if they differ, the output's leading sizes; None if malformed."""
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if len(q_shape) == len(k_shape) == len(v_shape) == 4:  # Most calls need no change.
+        (rows, heads, q_len, dim), (_, k_heads, kv_len, _), v_dim = q_shape, k_shape, v_shape[3]
+        if (
+            k_shape == (rows, k_heads, kv_len, dim)
+            and v_shape == (rows, k_heads, kv_len, v_dim)
+            and (heads == k_heads or (enable_gqa and k_heads != 0 and heads % k_heads == 0))
+            and dim != 0
+            and v_dim != 0
+        ):
+            if mask is None:
+                return q, k, v, None, None
+            if mask.dim() == 4:
+                return (q, k, v, mask, None) if _fits(mask, (rows, heads, q_len, kv_len)) else None
+
     ranks = len(q_shape), len(k_shape), len(v_shape)
     if min(ranks) < (3 if enable_gqa else 2):
         return None
     if q_shape[-1] != k_shape[-1] or k_shape[-2] != v_shape[-2] or q_shape[-1] == 0 or v_shape[-1] == 0:
         return None
-    if (
-        ranks == (4, 4, 4)
-        and q_shape[0] == k_shape[0] == v_shape[0]
-        and q_shape[1] == k_shape[1] == v_shape[1]
-    ):
-        if mask is None:
-            return q, k, v, None, None
-        if mask.dim() == 4:
-            return (q, k, v, mask, None) if _fits(mask, (*q_shape[:3], k_shape[2])) else None
-
     rank = max(4, *ranks)
     q, k, v = (_of_rank(tensor, rank) for tensor in (q, k, v))
     heads, k_heads, v_heads = q.shape[-3], k.shape[-3], v.shape[-3]

@@ -78,7 +78,15 @@ def _as_in_forward_pass(extent: int) -> Iterator[None]:
         yield
 
 
-CARRIED.append((reach.outside_models, _as_in_forward_pass))
+def _extent() -> int:
+    return (
+        reach.NOTHING
+        if functional.scaled_dot_product_attention is sdpa._torch_sdpa
+        else reach.outside_models()
+    )
+
+
+CARRIED.append((_extent, _as_in_forward_pass))
 
 
 def patches() -> list[Patch]:
