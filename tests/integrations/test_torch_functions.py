@@ -152,12 +152,14 @@ def test_patch_model_reaches_a_compiled_flex_attention():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("dtype", "calls"), [(torch.bfloat16, 1), (torch.float64, 0)])
-def test_a_compiled_flex_attention_is_served_only_by_fused_kernels(dtype, calls):
+def test_a_compiled_flex_attention_is_served_only_by_fused_kernels(dtype, calls, dynamic):
     q, k, v, mask = flex_inputs("cuda", dtype, 256)
     expected = compat.flex_attention(q.double(), k.double(), v.double(), tilted, mask)
     with Patch(reach.EVERYTHING), counted(calls):
-        out = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)(q, k, v, tilted, mask)
+        function = torch.compile(flex_attention, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+        out = function(q, k, v, tilted, mask)
     assert relative_error(out, expected) < 1e-2
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable
 from typing import Any
@@ -26,8 +27,9 @@ def redirect_flex_attention(module: Any) -> None:
 
 
 def redirect_varlen_attn(module: Any) -> None:
+    names = inspect.signature(module.varlen_attn).parameters
     # Releases without this argument take grouped heads unasked.
-    implied = {} if "enable_gqa" in inspect.signature(module.varlen_attn).parameters else {"enable_gqa": True}
+    implied: dict[str, Any] = {} if "enable_gqa" in names else {"enable_gqa": True}
     _redirect(module.varlen_attn, functools.partial(_varlen_attn, **implied), _varlen_body)
 
 
@@ -84,12 +86,10 @@ def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwa
         return None
     # Uncompiled, torch stores all the scores, and so is slower than any of our backends.
     if is_dynamo_compiling() and query.is_cuda:
-        for x in (query, value):
-            torch._dynamo.mark_static(x, -1)
         training = torch.is_grad_enabled() and (
             query.requires_grad or key.requires_grad or value.requires_grad
         )
-        dims = int(query.shape[-1]), int(value.shape[-1])
+        dims = operator.index(query.shape[-1]), operator.index(value.shape[-1])  # No longer symbolic.
         if not _is_fused(query.device, query.dtype, *dims, training, scope.model):
             return None
     return flex_attention(query, key, value, *args, **kwargs)
