@@ -40,6 +40,7 @@ from .onnx import is_exporting_to_onnx
 from .quantize import in_eight_bits, quantize_kv
 from .route_cache import facts
 
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined, unused-ignore]
 _pick_stored = operator.attrgetter(*STORED)
 _MOST_PLANS = 256  # Each length of prompt makes one.
 _plans: dict[object, AppendPlan | None] = {}
@@ -135,7 +136,7 @@ def find_plan(t: Append, layout: str, step: Step | None = None) -> AppendPlan | 
 def _gaps(t: Append) -> list[int | None]:
     """Return how far apart the written tensors lie, for each pair that shares its storage."""
     pairs = itertools.combinations([x for x in _pick_stored(t) if x is not None], 2)
-    return [b.data_ptr() - a.data_ptr() if torch._C._is_alias_of(a, b) else None for a, b in pairs]
+    return [b.data_ptr() - a.data_ptr() if _is_alias_of(a, b) else None for a, b in pairs]
 
 
 def _prepare(t: Append, step: Step | None) -> AppendPlan | None:
