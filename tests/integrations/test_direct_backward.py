@@ -12,20 +12,16 @@ from attn_dispatch._execution.route import Route
 from attn_dispatch._integrations.imports import flash_attn_3 as fa3
 from attn_dispatch._integrations.imports import passes
 
-from ..support.targets import TARGETS
 from .checks import relative_error
 from .test_compat import by_row, randn
 
 no_forward_pass = mock.patch.object(Route, "run", mock.Mock(side_effect=AssertionError("a forward pass ran")))
 
 
-@pytest.mark.parametrize(
-    "target", [pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS], indirect=True
-)
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_block_of_a_ring(target, packed):
-    """The second block of keys is causal and shorter than the queries, so the first queries see none of it."""
-    dtype = torch.float32 if target.backend == "fp32" else torch.float16
+    """The second block of keys is causal and shorter than the queries, so some queries see none of it."""
+    dtype = torch.float32 if "fp32" in target.backend else torch.float16
     q, kv, d_out = (randn(*x).to(dtype).double() for x in ((2, 40, 4, 64), (2, 2, 80, 2, 64), (2, 40, 4, 64)))
     q.requires_grad_()
     for keys, causal in ((slice(48), False), (slice(48, 80), True)):
@@ -49,7 +45,7 @@ def test_a_block_of_a_ring(target, packed):
             try:
                 fa3._flash_attn_backward(*given, lse, **sequences, **into, is_causal=causal)
             except UnsupportedError as error:
-                if target.backend in ("auto", "math", "flash", "fp32"):
+                if target.backend not in ("sdpa", "cudnn", "fa4", "xformers"):
                     raise
                 pytest.skip(str(error))
         for actual, expected in zip(into.values(), (d_q, *d_kv[:, :, keys]), strict=True):

@@ -53,7 +53,7 @@ def test_a_decoder(family, given):
 
 @pytest.mark.parametrize("how", ["whole", "by a function", "by layer"])
 def test_compiled_graphs_pack_only_without_padding(how, monkeypatch):
-    ours, eager = random_pair("mistral", num_hidden_layers=1)
+    ours, eager = random_pair("mistral", num_hidden_layers=1, use_cache=False)
     if how == "by a function":
         monkeypatch.setattr(masks, "fuses_functions", lambda device: True)
     compiled(ours.model.layers[0] if how == "by layer" else ours)
@@ -127,8 +127,8 @@ def hide_between_graphs(mask):
     torch._dynamo.graph_break()
 
 
-def edited_pair(edit):
-    pair = random_pair("llama", num_hidden_layers=1)
+def edited_pair(edit, layers=1):
+    pair = random_pair("llama", num_hidden_layers=layers, use_cache=False)
     for model in pair:
         hook = lambda layer, args, kwargs: edit(kwargs["attention_mask"])  # noqa: E731
         model.model.layers[0].register_forward_pre_hook(hook, with_kwargs=True)
@@ -143,6 +143,13 @@ def test_a_hook_edits_the_mask_in_a_compiled_model(edit):
         assert_agree([ours(**batch).logits], [eager(**batch).logits])
 
 
+@torch.no_grad()
+def test_an_edit_in_one_compiled_layer_reaches_the_next():
+    (ours, eager), batch = edited_pair(hide_a_key, layers=2), padded_batch("right")
+    compiled(ours.model.layers[0])
+    assert_agree([ours(**batch).logits], [eager(**batch).logits])
+
+
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 can't export transformers' own code")
 def test_a_hook_edits_the_mask_in_an_exported_model():
     (ours, eager), batch = edited_pair(hide_a_key), padded_batch("right") | {"use_cache": False}
@@ -151,7 +158,7 @@ def test_a_hook_edits_the_mask_in_an_exported_model():
         assert_agree([exported(**batch).logits], [eager(**batch).logits])
 
 
-@pytest.mark.skipif(torch.__version__ < "2.9", reason="older releases of Dynamo get the dense mask")
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="older releases of Dynamo get the dense mask")
 @pytest.mark.parametrize("by_keyword", [False, True])
 def test_an_unedited_mask_keeps_its_structure_in_a_compiled_checkpoint(by_keyword):
     def layer(x, mask):

@@ -83,9 +83,8 @@ def _run(d_out: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tenso
             route = find_route(tensors, options._replace(backend="math"), route.settings)
         out = with_strides(materialized(out), dense_strides(tensors.q, out.shape))
         grads = route.backward(tensors, out, lse.contiguous(), None, d_out, None)
-    return [
-        with_strides(grad, dense_strides(x, x.shape)) for grad, x in zip(grads[:3], tensors, strict=False)
-    ]
+    pairs = (grads.q, tensors.q), (grads.k, tensors.k), (grads.v, tensors.v)
+    return [with_strides(grad, dense_strides(x, x.shape)) for grad, x in pairs]
 
 
 def _fake(d_out: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:

@@ -75,8 +75,9 @@ def use_cache(
 
     batch, table, q = q.shape[0], cache.page_table, _widened(q)
     if cu_seqlens_q is not None:
-        add_packing(options, cu_seqlens_q, cu_seqlens_q, longest, None)
-        batch, options["cu_seqlens_k"] = cu_seqlens_q.shape[0] - 1, None
+        add_packing(options, cu_seqlens_q, cu_seqlens_q, longest, longest)
+        options.update(cu_seqlens_k=None, max_seqlen_k=None)
+        batch = cu_seqlens_q.shape[0] - 1
     if table is not None and cache.batch_idx is not None:
         reject("cache_batch_idx", "a tensor", "None with page_table")
     if cache.batch_idx is not None:  # Each row of the cache is one large page.
@@ -237,7 +238,7 @@ def _side_by_side(v: Tensor, k: Tensor) -> Tensor:
     is_one_cache = (
         not torch.compiler.is_compiling()
         and not (torch.is_grad_enabled() and (k.requires_grad or v.requires_grad))
-        and torch._C._is_alias_of(k, v)
+        and torch._C._is_alias_of(k, v)  # type: ignore[attr-defined, unused-ignore]
         and (k.dtype, k.stride(), k.stride(-1)) == (v.dtype, v.stride(), 1)
         and k.storage_offset() == v.storage_offset() + v.shape[-1]
     )

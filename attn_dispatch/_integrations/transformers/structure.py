@@ -144,7 +144,7 @@ def _checkpoint_closure(checkpoint: Callable[..., Any], args: Any, kwargs: dict[
 
 
 # Earlier releases of Dynamo can't make a tensor subclass with attributes.
-_DYNAMO_MAKES_SUBCLASSES = torch.__version__ >= "2.9"
+_DYNAMO_MAKES_SUBCLASSES = torch.__version__ >= "2.8"
 
 
 def as_mask(structure: Structure, dtype: torch.dtype, device: torch.device, tracing: bool) -> Tensor:
