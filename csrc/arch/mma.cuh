@@ -6,8 +6,7 @@
 namespace ad {
 
 // Reads a tile with ldmatrix, in blocks of 16 rows by 32 bytes. `outer` is the GEMM's M axis (left operand)
-// or N axis (right operand), and `depth` is its K axis. kDepthIsRows says whether the tile's rows run along
-// K.
+// or N axis (right operand), and `depth` is its K axis. With kDepthIsRows, the tile's rows run along K.
 template <bool kLeft, bool kDepthIsRows, class Tile>
 class SharedOperand {
  public:

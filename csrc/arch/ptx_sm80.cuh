@@ -10,8 +10,7 @@ struct CpAsync {
   static constexpr bool kIsAsynchronous = true;
 
   // Reads the first `bytes` of a chunk, and zeros the rest. An evict_first policy would gain decoding about
-  // 0.5%, but CUDA 13.0's assembler makes an illegal instruction of it if the destination uses a uniform
-  // register.
+  // 0.5%, but CUDA 13.0's assembler makes it an illegal instruction if the address has a uniform register.
   static DEVICE void part(u32 destination, const void* source, int bytes) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                  "r"(bytes)

@@ -1,6 +1,6 @@
 // The gradient of the bias. A block owns one tile of it, and sums dS in registers over all the tiles of
 // scores to which that one is broadcast. So there are no atomic adds, and nothing the size of the scores is
-// stored. A small bias would make few blocks, so then the batch or the heads are split, and the host adds the
+// stored. A small bias would make few blocks, so the batch or heads are then split, and the host adds the
 // splits.
 #pragma once
 

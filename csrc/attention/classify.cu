@@ -1,8 +1,7 @@
 // Classifies each tile of a boolean mask as empty, mixed or full. Kernels skip the empty tiles, and read the
 // mask only in the mixed ones. For forward passes on tensor cores, those are also packed into MaskBits.
 //
-// A block takes one tile, and a thread turns runs of 16 keys into bits. The block syncs only for its two
-// votes.
+// A block takes one tile, and a thread turns runs of 16 keys into bits. The block syncs only to vote.
 #include "arch/ptx.cuh"
 #include "attention/score_tensor.cuh"
 
@@ -109,17 +108,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_classify(const C
     hidden |= ~bits & real;
     if (args.bits) shared_at<u16>(row_address(query) + run * sizeof(u16)) = bits;
   };
+  const auto scan = [&](auto read) { each_run(tile, s, queries, keys, read, record); };
   if (by_chunks && args.aligned) {
-    each_run(
-        tile, s, queries, keys,
-        [](const u8* run, int) { return bits_of(*reinterpret_cast<const Chunk*>(run)); }, record);
+    scan([](const u8* run, int) { return bits_of(*reinterpret_cast<const Chunk*>(run)); });
   } else if (by_chunks) {
-    each_run(
-        tile, s, queries, keys, [](const u8* run, int count) { return read_adjacent(run, count); }, record);
+    scan([](const u8* run, int count) { return read_adjacent(run, count); });
   } else {
-    each_run(
-        tile, s, queries, keys, [&](const u8* run, int count) { return read_strided(run, count, s.key); },
-        record);
+    scan([&](const u8* run, int count) { return read_strided(run, count, s.key); });
   }
 
   const bool some_visible = __syncthreads_or(visible), some_hidden = __syncthreads_or(hidden);

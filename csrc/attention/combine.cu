@@ -44,15 +44,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_combine(const Co
   const bool is_wanted = out_row < s.total_queries && (PREFIXED || splits.size() != 1);
 
   Piece row;
-  if (is_wanted) {
-    row.gather<kLoadsInFlight>(args, {int(splits.begin + split_lane), splits.end}, split.combine_threads,
+  const auto gather = [&](Span some) {
+    row.gather<kLoadsInFlight>(args, {int(some.begin + split_lane), some.end}, split.combine_threads,
                                head / s.group, query * s.group + head % s.group, column);
-  }
-  if (PREFIXED && is_wanted && !splits.empty()) {
-    const Span more = prefix_splits(given, index);
-    row.gather<kLoadsInFlight>(args, {int(more.begin + split_lane), more.end}, split.combine_threads,
-                               head / s.group, query * s.group + head % s.group, column);
-  }
+  };
+  if (is_wanted) gather(splits);
+  if (PREFIXED && is_wanted && !splits.empty()) gather(prefix_splits(given, index));
   if (split.combine_threads > 1) {
     shared_row(threadIdx.x) = row;
     __syncthreads();

@@ -275,8 +275,7 @@ struct ScoreGradient {
   }
 
   // dS = P (dP - delta), in place of dP. With kOfProducts it is taken back through softcap, and otherwise it
-  // is the bias's gradient. It also zeros the dropped probabilities, but leaves dropout's scale to the
-  // caller.
+  // is the bias's gradient. It also zeros the dropped probabilities, but does not apply dropout's scale.
   template <bool kOfProducts = true>
   DEVICE void differentiate(Scores& probabilities, Scores& gradient, const Dropout& dropout,
                             float* d_captured = nullptr) const {

@@ -46,8 +46,7 @@ DEVICE int output_column(int c) {
 // A lane's columns c and c + kOutputPartner are neighbours in the output, if c lacks that bit.
 constexpr int kOutputPartner = kQuantized ? 2 : 1;
 
-// Copies a key's scale to shared memory as a float, or 0 if it is not valid. A float32 scale is copied
-// asynchronously.
+// Copies a key's scale to shared memory as a float, or 0 if not valid. A float32 one goes by cp.async.
 template <class Source>
 DEVICE void copy_scale(u32 destination, const Source& source, KeyPlace place, bool valid) {
   if (source.scale_dtype() == kFloat32) {

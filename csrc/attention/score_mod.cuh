@@ -90,8 +90,7 @@ class ScoreMod {
     return functions_.pull_back(gradient, score, at.own_query(), at.own_key());
   }
 
-  // It does not short-circuit, since branches would keep the compiler from sharing work among a tile's
-  // scores.
+  // It does not short-circuit, since branches would stop the compiler sharing work among a tile's scores.
   DEVICE bool mask(ScoreIndex at) const {
     bool visible = kMaskLayout == kNoKeys || u8(load<kMaskLayout, 1>(mask_, problem.mask, at));
     if constexpr (kBlockFit == kAnyBlocks) visible &= blocks_.shows(at.own_query(), at.own_key());

@@ -126,8 +126,7 @@ class ScoreTile {
   }
 
  private:
-  // In the MMA layout, a lane holds all four scores of a dropout draw, and has registers for pairs of the
-  // bias.
+  // In the MMA layout, a lane holds all four scores of a dropout draw, and has registers for the bias.
   static constexpr bool kInMmaLayout = Scores::row_step(1) == 8 && Scores::column_step(2) == 8;
   static constexpr bool kLoadsPairs = kBiasLayout == kPairedKeys && kInMmaLayout && !kTransposed;
   static constexpr int kOwnColumns = ceil_div(Scores::kColumns, 2 * kWarpSize) * 2;
@@ -143,8 +142,7 @@ class ScoreTile {
       scores.at(r, c) = result.score;
       keep(r, c, result);
     });
-    // This is a separate loop, since the compiler would not reuse score_mod's loads across a load of the
-    // bias.
+    // The loop is separate, since the compiler won't reuse score_mod's loads across a load of the bias.
     if constexpr (kHasScoreMod) {
       Hoisted::Axis column;
       Scores::each([&](int r, int c) {

@@ -178,16 +178,14 @@ class OnlineSoftmax {
   }
 
   // For a kernel that computes the weights itself. It passes the lane's row maxima here, and adds the
-  // weights' sums to row(). huge_max() is not subtracted, so is_settled() must hold, and no maximum may be
-  // huge.
+  // weights' sums to row(). huge_max() is not subtracted, so is_settled() must hold, and none may be huge.
   template <class Rescale>
   DEVICE void update_maxima(const float (&top)[kLaneRows], Rescale rescale) {
     update_maxima(top, rescale, [] {});
   }
   // Testing every tile for faint rows would add a tenth to the main loop's instructions. So only tiles 1, 2,
   // 4, 8 and so on after a rescale are tested, and the faint tiles missed never outnumber the others before
-  // them. A kernel may call skip_tile() in place of update_maxima() if no test is due and no row needs
-  // rescaling.
+  // them. skip_tile() may replace update_maxima() if no test is due and no row needs rescaling.
   DEVICE bool is_test_due() const { return kFloat8Values && (age_ & (age_ - 1)) == 0; }
   DEVICE void skip_tile() { ++age_; }
   DEVICE bool is_settled() const { return settled_; }

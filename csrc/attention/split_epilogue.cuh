@@ -20,8 +20,7 @@ struct WarpResult {
   }
 };
 
-// Combines four columns of a row over kCount warps, whose WarpResults are result_of(0), result_of(1) and so
-// on.
+// Combines four columns of a row over kCount warps, where result_of(n) gives the n-th one's WarpResult.
 template <int kCount, class ResultOf>
 DEVICE void combine_warps(PartialRow& whole, ResultOf result_of, int row, int column, const Problem& s) {
   PartialRow partials[kCount];
@@ -37,8 +36,7 @@ DEVICE void combine_warps(PartialRow& whole, ResultOf result_of, int row, int co
 
 // Blocks count their arrivals in a word of the workspace. Zeroing it would take a launch, so the count is
 // valid only while the word carries kTag: a block that finds no tag installs it, and the last to arrive
-// removes it. Uninitialised memory would have to match the tag's 52 bits, which are NaNs that no arithmetic
-// produces.
+// removes it. Uninitialised memory would have to match the tag's 52 bits, NaNs that no arithmetic produces.
 template <class Work>
 class SplitEpilogue {
  public:
@@ -54,7 +52,7 @@ class SplitEpilogue {
     if (keeps_count() && (found_ & ~kCountBits) != kTag) atomicCAS(word(), found_, kTag);
   }
 
-  // The whole block calls this, once each warp has written its Result. Where warps copy as a team, CUDA
+  // The whole block calls this, once each warp has written result_of(warp). Where warps copy as a team, CUDA
   // 13.0's racecheck reports false hazards across the first barrier, as it does for any kernel that uses
   // named barriers, writes, syncs and reads. test_blocks_never_join_stale_parts checks the results.
   template <class ResultOf>

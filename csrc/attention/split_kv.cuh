@@ -23,16 +23,15 @@ DEVICE Span prefix_splits(const PrefixArguments& prefix, int index) {
 DEVICE i64 partial_index(const Split& split, const Problem& s, int split_index, int kv_head, int row) {
   return (i64(split_index) * s.kv_heads + kv_head) * split.rows + row;
 }
-// A token outside every varlen sequence, or past max_seqlen_q, has none. The combine kernel writes its
-// output.
+// A token outside every varlen sequence, or past max_seqlen_q, has none. combine.cu writes its output.
 DEVICE bool has_partial_row(const SplitArguments& args, const Sequence& sequence, int query) {
   return sequence.index == sequence.batch && query < args.split.rows / args.params.problem.group;
 }
-DEVICE float* partial_sums(const Split& split, i64 slot) {
-  return reinterpret_cast<float*>(split.workspace) + slot * kValueDim;
+DEVICE float* partial_sums(const Split& split, i64 index) {
+  return reinterpret_cast<float*>(split.workspace) + index * kValueDim;
 }
-DEVICE RowSoftmax* partial_softmax(const Split& split, i64 slot) {
-  return reinterpret_cast<RowSoftmax*>(split.workspace + split.softmaxes_at) + slot;
+DEVICE RowSoftmax* partial_softmax(const Split& split, i64 index) {
+  return reinterpret_cast<RowSoftmax*>(split.workspace + split.softmaxes_at) + index;
 }
 // A fused combine keeps a counter here for each sequence and row tile, and Stream-K without one keeps Spans.
 DEVICE u64* arrival_counters(const Split& split) {
@@ -54,8 +53,7 @@ struct GroupRow {
 //
 // Stream-K (Osama et al., 2023) lays all sequences end to end, counted in iterations of kTileKeys keys, and
 // gives each block an equal range of those. switch_iters() idle iterations before each sequence stand for the
-// cost of starting it. It falls back to equal splits if the lengths are so alike that no block then does
-// more.
+// cost of starting it. It falls back to equal splits if that gives no block more to do.
 //
 // With kSkipsKeys, the keys before `first_key` are left out. The whole block must use this class together.
 template <int kRowCount, int kTileKeys, int kHeadCount, bool kMayStreamK = true, bool kSkipsKeys = false>
@@ -170,8 +168,7 @@ class SplitWork {
   DEVICE int first_iter(u32 block) const { return total_iters_ * block / busy_blocks(); }
   DEVICE int owner(int iter) const { return ((iter + 1) * busy_blocks() - 1) / total_iters_; }
 
-  // Finds this block's iterations, and a sequence at or just before the first, by a prefix sum over the
-  // batch.
+  // Finds this block's iterations, and the sequence to start searching from, by a prefix sum over the batch.
   DEVICE void locate() {
     struct Scan {
       int warp_totals[kWarps];

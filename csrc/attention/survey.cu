@@ -11,8 +11,7 @@ namespace ad {
 constexpr int kSamples = 128;
 constexpr int kRowThreads = kHeadDim / kChunkElements, kRowsAtOnce = kThreads / kRowThreads;
 static_assert(kHeadDim == kValueDim && kRowThreads <= kWarpSize && kSamples % kRowsAtOnce == 0);
-// Each channel's size is raised by this share of the average size, since the sample may have missed its
-// peaks.
+// Each channel's size is raised by this share of the average size, in case the sample missed its peaks.
 constexpr float kLeastKeyShare = 0.5f, kLeastValueShare = 0x1p-8f;
 // A token is left out if its L1 norm is over this many times the median token's.
 constexpr float kOutlierRatio = 2;
@@ -165,8 +164,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_survey(const Qua
     k_balanced.at[c] = k_size.at[c] / balance.at[c];
     q_squares.at[c] = q_share * balance.at[c] * q_share * balance.at[c];
   }
-  // Rounding adds a variance of 1/12, and a normal variable's mean square is pi/2 times its squared mean
-  // size.
+  // Rounding adds a variance of 1/12, and for a normal variable E[x^2] is pi/2 times E[abs(x)]^2.
   const float error_per_unit =
       fabsf(s.scale) * q_average * sqrtf(average(q_squares) * (kHeadDim * 1.57f / 12));
   const float outlier_unit = average(k_balanced) * (kKeyPeakRatio / kLargest<i8>);

@@ -17,8 +17,7 @@ static_assert(kTileKeys <= kWarpSize, "each lane looks up one key's page and sca
 constexpr int kBlockHeads = BLOCK_HEADS, kHeadWarps = kWarps / kBlockHeads;
 
 // The warps that take the same keys of those heads are a team. If their rows fill whole cache lines only
-// together, each warp copies some keys for all. That is off under a mask, which may skip other tiles for
-// each.
+// together, each warp copies some keys for all. Under a mask they may skip different tiles, and can't.
 constexpr int kLineBytes = 128, kRowBytes = kHeadDim * sizeof(KvElement);
 constexpr bool kCopiesAsTeam = !kHasMask && kHeadDim == kDepth && kValueDim == kDepth &&
                                kRowBytes % kLineBytes != 0 && kBlockHeads * kRowBytes % kLineBytes == 0;

@@ -97,8 +97,7 @@ DEVICE void attend(const SplitArguments& args, const DecodeWork& work) {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     decode_split_kv(const SplitArguments args) {
-  // Without these, a block finds its keys without reading memory, and can do so before the previous kernel
-  // ends.
+  // Without these, a block finds its keys without reading memory, even before the previous kernel ends.
   if (kHasMask || args.split.has_bounds) pdl_wait();
   for (DecodeWork work(args); work.advance();) attend(args, work);
 }

@@ -1,5 +1,4 @@
-// A warp's tile of a matrix, spread over the registers of 4 rows of 8 lanes. A block's warps lie one below
-// another.
+// A warp's tile of a matrix, spread over the registers of 4 rows of 8 lanes. A block's warps are stacked.
 #pragma once
 
 #include "arch/compat.cuh"

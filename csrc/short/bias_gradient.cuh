@@ -10,8 +10,7 @@ using WeightTile = SharedTile<kLength, kLength>;
 class BiasGradient {
  public:
   // kByBatchHead writes a plane for each batch head, in the bias's dtype. With kByBlock, a block stays on one
-  // head, sums its batch rows in registers, and writes one float32 plane. The host adds those in a fixed
-  // order.
+  // head, sums its batch rows in registers, and writes one float32 plane. The host sums those in order.
   enum Planes { kNone, kByBatchHead, kByBlock };
   static constexpr int kPlanes = BIAS_GRADIENT;
 

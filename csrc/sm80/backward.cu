@@ -1,5 +1,4 @@
-// FlashAttention-2's backward pass: recompute P, dV += P^T dO, dS = P (dO V^T - delta), dK += dS^T Q, dQ +=
-// dS K.
+// FlashAttention-2's backward pass: dV += P^T dO, dS = P (dO V^T - delta), dK += dS^T Q, dQ += dS K.
 //
 // Tiling: a block owns kBlockKeys keys, keeps their dK and dV in registers, and walks over the queries of
 // their GQA group. Scores are transposed, keys by queries, so P and dS are already the left operands of dV
@@ -123,8 +122,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     load_step(args, sequence, step, shared, 0);
   }
 
-  // One warp releases the last step's semaphore while another waits for this step's, so the block stalls
-  // once.
+  // One warp releases the last step's semaphore while another waits for the next, so the block stalls once.
   i64 held = -1;
   const auto pass_held_turn = [&] {
     if (kOrderedDq && threadIdx.x == 0 && held >= 0) pass_dq_turn(g, held);

@@ -1,8 +1,7 @@
 // FlashAttention-3's backward pass, persistent and warp-specialised, with the maths of sm80/backward.cu.
 //
 // Tiling: a work tile is kBlockKeys keys, whose dK and dV stay in the registers of two consumer warpgroups.
-// They walk over the queries of the GQA group with transposed scores, and share dS through shared memory for
-// dQ.
+// They walk over the queries of the GQA group with transposed scores, and exchange dS in shared memory.
 // Waits: the producer fills one ring with K and V, and one with Q, dO, the row terms and any staged bias. dQ
 // needs both consumers' dS. Computed in the same step, it would make them wait for each other, and then leave
 // the tensor cores idle at the same moments. So where shared memory allows, it is deferred by one step. In a

@@ -111,8 +111,7 @@ class Producer {
       const Walk::KeyWork work(p_, schedule, scheduler.current());
       if (work.rows() > 0) load_work_tile(work);
     }
-    // It does not call pdl_launch_dependents(), or the next kernel's blocks would crowd onto the first idle
-    // SMs.
+    // With pdl_launch_dependents() here, the next kernel's blocks would crowd onto the first idle SMs.
     shared_.key_ring.wait_empty();
     if (elect_one()) {
       shared_.work_tile(slot_).state = WorkTile::kEnd;

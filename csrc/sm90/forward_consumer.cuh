@@ -64,7 +64,9 @@ class Consumer {
     return !((info.bits & kUnsteady) | (previous.bits & kHasPadding));
   }
 
-  // One iteration: Q K^T and the softmax for the tile `info`, and P V for the tile `previous`.
+  // One iteration: Q K^T and the softmax for the tile `info`, and P V for the tile `previous`. A main loop
+  // calls start_qk(), start_pv(), finish_qk() and scores() in that order, then softmax() and finish_pv() in
+  // either order, and then correct_output().
   template <StepKind kKind>
   struct Step {
     static constexpr bool kHasPrevious = kKind != kPrologue;
@@ -97,8 +99,7 @@ class Consumer {
       return c.keys_.dots(sums, c.shared_, info);
     }
 
-    // Applies the score modifications and the masks. A steady 8-bit tile needs neither, and keeps its
-    // integers.
+    // Applies the ScoreMod and the masks. A steady 8-bit tile needs neither, and may stay in integers.
     template <class Dots>
     DEVICE auto scores(const Dots& dots) {
       if constexpr (kHasPrevious && kPingPongsSoftmax) c.ping_pong_wait();
@@ -195,6 +196,7 @@ class Consumer {
     return shared_.info();
   }
 
+  // The consumers pass one token around, through a named barrier for each.
   DEVICE void ping_pong_wait() const { sync_named(kPingPong + group_, 2 * kWarpgroupThreads); }
   DEVICE void ping_pong_signal() const {
     arrive_named(kPingPong + (group_ + 1 == kConsumers ? 0 : group_ + 1), 2 * kWarpgroupThreads);

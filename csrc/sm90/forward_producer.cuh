@@ -72,8 +72,7 @@ class Producer {
     const auto walk = DirectedWalk<kScoresMayRise>::over_keys(args_.map, sequence.batch, work.head, work.slot,
                                                               seen.tiles<kBlockKeys>());
     int tile = walk.first();
-    // Queries that see no key still get one wholly masked tile, so that the usual epilogue writes their
-    // zeros.
+    // Queries that see no key still get one wholly masked tile, so that the epilogue writes their zeros.
     const bool sees_nothing = !walk.has(tile);
     const Span usable = sees_nothing ? Span{0, 0} : kGathers ? seen : sequence.keys;
     if (is_first_warp()) load_queries(work, usable);

@@ -45,9 +45,9 @@ struct QueryWork {
     heads = lesser(1u << shift, group - within);
   }
 
-  DEVICE void choose_keys(u32 splits) {
+  DEVICE void choose_keys(u32 count) {
     const Span tiles = sequence.keys_of(queries).tiles<kBlockKeys>();
-    const auto edge = [&](u32 n) { return int(tiles.begin + tiles.size() * n / splits) * kBlockKeys; };
+    const auto edge = [&](u32 n) { return int(tiles.begin + tiles.size() * n / count) * kBlockKeys; };
     sequence.keys = sequence.keys.within({edge(split), edge(split + 1)});
   }
 };

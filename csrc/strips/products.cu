@@ -7,7 +7,8 @@
 
 namespace ad {
 
-constexpr int kColumns = DEPTH_MULTIPLE, kKeyParts = kDepth / kColumns, kValueParts = kValueDepth / kColumns;
+constexpr int kColumns = DEPTH_MULTIPLE, kKeySlices = kDepth / kColumns,
+              kValueSlices = kValueDepth / kColumns;
 
 using KeyProduct = BlockProduct<kColumns, false, true>;
 using QueryProduct = BlockProduct<kColumns, true, true>;
@@ -16,13 +17,13 @@ static_assert(SHARED_BYTES >= KeyProduct::kRingBytes && SHARED_BYTES >= kWarps *
 
 constexpr int kTileSlabs = kTile / kSlabDepth;
 
-DEVICE void write_key_gradient(const Strip& strip, const Walk::KeyWork& work, int part) {
+DEVICE void write_key_gradient(const Strip& strip, const Walk::KeyWork& work, int slice) {
   if (work.rows() <= 0) return;
   const Problem& s = strip.p.problem;
   const Gradients& g = strip.g;
   const Sequence& sequence = work.sequence;
-  const bool of_values = part >= kKeyParts;
-  const int column = (of_values ? part - kKeyParts : part) * kColumns;
+  const bool of_values = slice >= kKeySlices;
+  const int column = (of_values ? slice - kKeySlices : slice) * kColumns;
   const int width = (of_values ? kValueDim : kHeadDim) - column;
   const Element* source = static_cast<const Element*>(of_values ? g.d_out : strip.p.in.q) + column;
   const Strides source_strides = of_values ? g.d_out_strides : s.q;
@@ -104,16 +105,16 @@ DEVICE void add_to_query_sums(const Strip& strip, const Work<Along::kQueries, kT
 extern "C" __global__ void __launch_bounds__(kThreads, 1) strips_products(const StripArguments args) {
   pdl_wait();
   const Strip strip{args};
-  constexpr u32 kParts = kKeyParts + kValueParts;
-  if (blockIdx.x < strip.key_tiles() * kParts)
-    return write_key_gradient(strip, strip.key_work(blockIdx.x / kParts), blockIdx.x % kParts);
+  constexpr u32 kSlices = kKeySlices + kValueSlices;
+  if (blockIdx.x < strip.key_tiles() * kSlices)
+    return write_key_gradient(strip, strip.key_work(blockIdx.x / kSlices), blockIdx.x % kSlices);
 
   // Under a causal mask, the last queries have the most keys.
-  const u32 block = blockIdx.x - strip.key_tiles() * kParts, tile = block / kKeyParts;
+  const u32 block = blockIdx.x - strip.key_tiles() * kSlices, tile = block / kKeySlices;
   const u32 batch_heads = args.batch_heads * strip.walked_heads;
   const int batch_head = args.first_batch_head * strip.walked_heads + tile % batch_heads;
   const int slot = strip.g.query_tiles - 1 - tile / batch_heads;
-  add_to_query_sums(strip, {strip.p, strip.p.problem.heads, batch_head, slot}, block % kKeyParts * kColumns);
+  add_to_query_sums(strip, {strip.p, strip.p.problem.heads, batch_head, slot}, block % kKeySlices * kColumns);
 }
 
 }  // namespace ad

@@ -49,18 +49,17 @@ class FixedSplits {
 // One step of the fold. Both softmaxes have weights of exactly exp(score - row_max).
 class Fold {
  public:
-  // Adds `part` to `total`.
-  DEVICE Fold(RowSoftmax& total, RowSoftmax part, float scale) : is_empty_(part.sum == 0) {
-    const float top = fmaxf(fmaxf(total.row_max, part.row_max), RowSoftmax::kLowest);
+  // Adds `partial` to `total`.
+  DEVICE Fold(RowSoftmax& total, RowSoftmax partial, float scale) : is_empty_(partial.sum == 0) {
+    const float top = fmaxf(fmaxf(total.row_max, partial.row_max), RowSoftmax::kLowest);
     kept_ = fast_exp2(__fmul_rn(total.row_max - top, scale));
-    added_ = fast_exp2(__fmul_rn(part.row_max - top, scale));
-    if (!is_empty_) total = {top, (*this)(total.sum, part.sum)};
+    added_ = fast_exp2(__fmul_rn(partial.row_max - top, scale));
+    if (!is_empty_) total = {top, (*this)(total.sum, partial.sum)};
   }
 
-  // Likewise for a column of their outputs. An empty split must change no bit, since another call may skip
-  // it.
-  DEVICE float operator()(float total, float part) const {
-    return is_empty_ ? total : fmaf(part, added_, fmaf(total, kept_, 0));
+  // Likewise for a column of their outputs. An empty split must change no bit, as other calls may skip it.
+  DEVICE float operator()(float total, float partial) const {
+    return is_empty_ ? total : fmaf(partial, added_, fmaf(total, kept_, 0));
   }
 
  private:

@@ -34,10 +34,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, kResidentBlocks) wide_fold
     PartialRow::Sums sums[kLoadsInFlight] = {};
 #pragma unroll
     for (int n = 0; n < kLoadsInFlight; ++n) {
-      const i64 slot = partial_index(args.split, s, first_split + first + n, head / s.group,
-                                     query * s.group + head % s.group);
-      load_from_l2(softmaxes[n], partial_softmax(args.split, slot), first + n < wanted.end);
-      load_from_l2(sums[n], partial_sums(args.split, slot) + column, first + n < wanted.end);
+      const i64 index = partial_index(args.split, s, first_split + first + n, head / s.group,
+                                      query * s.group + head % s.group);
+      load_from_l2(softmaxes[n], partial_softmax(args.split, index), first + n < wanted.end);
+      load_from_l2(sums[n], partial_sums(args.split, index) + column, first + n < wanted.end);
     }
 #pragma unroll
     for (int n = 0; n < kLoadsInFlight; ++n) {

@@ -68,10 +68,10 @@ DEVICE void sum_over_team(Scores& scores, int warp) {
   for (int i = kKeepsOwn; i < kSlices; ++i) {
 #pragma unroll
     for (int n = 0; n < PartialScores::kBlocks; ++n) {
-      const auto part = PartialScores::of(kKeepsOwn ? warp ^ 1 : team * kSlices + i).block[n][lane];
+      const auto partial = PartialScores::of(kKeepsOwn ? warp ^ 1 : team * kSlices + i).block[n][lane];
 #pragma unroll
       for (int j = 0; j < 4; ++j)
-        scores.block[0][n][j] = i == 0 ? part.at[j] : scores.block[0][n][j] + part.at[j];
+        scores.block[0][n][j] = i == 0 ? partial.at[j] : scores.block[0][n][j] + partial.at[j];
     }
   }
 }
@@ -81,14 +81,14 @@ struct FoldedOutput {
   LaneResults results = {};
   Output sums = {};
 
-  DEVICE void add(const LaneResults& of_split, const Output& part, const Problem& s) {
+  DEVICE void add(const LaneResults& of_split, const Output& partial, const Problem& s) {
 #pragma unroll
     for (int r = 0; r < Output::kLaneRows; ++r) {
-      const RowResult end = of_split.at[r].exact();
-      const Fold fold(results.at[r].softmax, end.softmax, exponent_scale(s));
+      const RowResult result = of_split.at[r].exact();
+      const Fold fold(results.at[r].softmax, result.softmax, exponent_scale(s));
 #pragma unroll
       for (int c = 0; c < Output::kLaneColumns; ++c)
-        sums.at(r, c) = fold(sums.at(r, c), part.at(r, c) * end.unit);
+        sums.at(r, c) = fold(sums.at(r, c), partial.at(r, c) * result.unit);
     }
   }
 };

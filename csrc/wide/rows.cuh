@@ -151,25 +151,25 @@ DEVICE void store_output(const WorkTile& work, const LaneResults& results, const
     if (!row.exists) continue;
     if (work.is_unsplit) {
       const Sequence& sequence = row.sequence;
-      const RowResult& end = results.at[r];
-      const RowTotals totals = end.softmax.finish(s, load_sink(args.params, row.head), end.excess);
+      const RowResult& result = results.at[r];
+      const RowTotals totals = result.softmax.finish(s, load_sink(args.params, row.head), result.excess);
       const int token = sequence.q_first + row.query;
       if (saves_softmax) totals.save(args.outputs, s, sequence.batch, row.head, token);
       Element* out = sequence.q_rows<Element>(args.outputs.out, args.outputs.strides, row.head)[row.query];
-      each_pair(output, r, first_column, totals.normalizer * end.unit,
+      each_pair(output, r, first_column, totals.normalizer * result.unit,
                 [&](int column, float left, float right) {
                   *reinterpret_cast<u32*>(out + column) = pack<Element>(left, right);
                 });
       if (!args.outputs.saved.has_residuals) continue;
       const SavedRows saved(args.outputs.saved, s, sequence.batch, row.head);
       each_pair(
-          output, r, first_column, totals.normalizer * end.unit,
+          output, r, first_column, totals.normalizer * result.unit,
           [&](int column, float left, float right) { saved.save_residuals(token, column, left, right); });
     } else {
-      const RowResult end = results.at[r].exact();
-      if (saves_softmax) *partial_softmax(args.split, work.slot(row)) = end.softmax;
-      float* sums = partial_sums(args.split, work.slot(row));
-      each_pair(output, r, first_column, end.unit, [&](int column, float left, float right) {
+      const RowResult result = results.at[r].exact();
+      if (saves_softmax) *partial_softmax(args.split, work.workspace_index(row)) = result.softmax;
+      float* sums = partial_sums(args.split, work.workspace_index(row));
+      each_pair(output, r, first_column, result.unit, [&](int column, float left, float right) {
         *reinterpret_cast<Vector<float, 2>*>(sums + column) = {{left, right}};
       });
     }

@@ -26,8 +26,7 @@ using Output = GroupAccumulator<kHalfColumns>;
 // The last has one for each stage, since the scorer may free the next before the copier has waited.
 enum NamedBarrier { kLanded = 1, kHandedOver, kFreed };
 
-// What each scorer thread passes to the matching copier thread: P after each tile, and the statistics at the
-// end.
+// What each scorer thread passes to the matching copier thread: each tile's P, and the final statistics.
 struct HandOver {
   static constexpr int kBlocks = kTileKeys / Mma::kDepth;
   union {

@@ -62,7 +62,7 @@ struct WorkTile {
   static DEVICE const Sequence& sequence_of(const WorkRow& row) { return row.sequence; }
 
   // Where a row's partial result goes.
-  DEVICE i64 slot(const WorkRow& row) const {
+  DEVICE i64 workspace_index(const WorkRow& row) const {
     const Problem& s = args.params.problem;
     return partial_index(args.split, s, split_index + row.sequence.index * num_prefix_splits, kv_head,
                          (row.query - kv_head) * s.group + row.head);
