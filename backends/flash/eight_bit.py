@@ -19,7 +19,7 @@ KERNEL = "attention/quantize"
 _FEATURES = BASIC - {"alibi", "nonpositive_scale"} | {"8bit", "packed", "block_mask", "mask_mod", "sinks"}
 
 _THREADS = 256
-_SURVEY_BYTES, _PEAK_BYTES = 32 * _THREADS, 4 * _THREADS
+_STATS_BYTES, _PEAK_BYTES = 32 * _THREADS, 4 * _THREADS
 _CHANNEL_BYTES, _HEAD_BYTES = 16, 16  # ChannelTerms has this much for each channel, and this much more.
 _SCALE_BYTES = 48  # TileScales.
 
@@ -82,7 +82,7 @@ class EightBitForward(Forward):
         tiles = (*shared, ("BLOCK_KEYS", tile_keys), ("PANELS", panels))
         self.variants = {
             **self._quantized.variants,
-            "survey": Variant("attention/survey.cu", _THREADS, _SURVEY_BYTES, shared, starts_early=True),
+            "stats": Variant("attention/channel_stats.cu", _THREADS, _STATS_BYTES, shared, starts_early=True),
             "quantize": Variant(f"{KERNEL}.cu", _THREADS, _PEAK_BYTES, tiles, starts_early=True),
             **{f"exact {name}": variant for name, variant in self._exact.variants.items()},
         }
@@ -97,7 +97,7 @@ class EightBitForward(Forward):
         workspace, schedule = self.workspace.new(), self._schedule
         eight_bit = abi.EightBit(*[workspace.data_ptr() + start for start in self._starts], schedule.tiles)
         arguments = abi.QuantizeKeysArguments(params, eight_bit, schedule.packed)
-        loaded["survey"].launch(self._heads, arguments)
+        loaded["stats"].launch(self._heads, arguments)
         loaded["quantize"].launch(schedule.blocks, arguments)
         self._quantized.run(loaded, tensors, shapes, params, outputs, eight_bit)
         exact = {name: loaded[f"exact {name}"] for name in self._exact.variants}

@@ -16,8 +16,8 @@ def _scramble(x: Tensor) -> Tensor:
 
 
 def kept(seed: Tensor, dropout_p: float, rows: slice, heads: int, queries: Tensor, keys: Tensor) -> Tensor:
-    streams = torch.arange(rows.start * heads, rows.stop * heads, device=seed.device).view(-1, heads, 1, 1)
-    mixed, queries = _scramble(_scramble(seed) + streams), queries[:, None]
+    head_ids = torch.arange(rows.start * heads, rows.stop * heads, device=seed.device).view(-1, heads, 1, 1)
+    mixed, queries = _scramble(_scramble(seed) + head_ids), queries[:, None]
     first, second = ((queries & ~_FAR) ^ (mixed >> 32)) & _LOW_32, keys & ~_FAR
     for turn in range(_ROUNDS):
         product = first * _MULTIPLIER

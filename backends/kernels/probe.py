@@ -15,7 +15,7 @@ Arguments = dict[str, Any]  # Those of attention(), on the CPU.
 
 # More than one tile of each, and for few queries enough keys to split.
 _QUERIES, _KEYS, _DECODING_KEYS = 144, 256, 384
-_INVARIANT_KEYS = 640  # More than one of the stretches that are summed apart.
+_INVARIANT_KEYS = 640  # More than one of the fixed-size splits.
 _MOST_BATCH, _PAGE_SIZE = 2, 16
 _SHARING_BATCH, _SHARED_KEYS = 4, 256
 # Decoding kernels depend on a group's rows, and on how many key heads make a run of so many bytes.

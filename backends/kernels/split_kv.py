@@ -123,9 +123,9 @@ class Partials:
         count, stream_k, fused, runs = split
         row_tiles, min_keys = (kernel.row_tiles(call), kernel.min_keys) if kernel else (0, 0)
         self.blocks = row_tiles * (count if stream_k else count * call.batch)
-        # An item is one block's share of one sequence. Those of a shared prefix follow these.
-        self.items = count + call.batch if stream_k else count * call.batch
-        slots = (self.items + prefix_splits * call.batch) * call.heads * call.q_len
+        # The splits of all sequences together. Those of a shared prefix follow them in the workspace.
+        self.own_splits = count + call.batch if stream_k else count * call.batch
+        slots = (self.own_splits + prefix_splits * call.batch) * call.heads * call.q_len
         softmaxes_at = slots * call.value_dim * FLOAT_BYTES
         counters_at = softmaxes_at + slots * _SOFTMAX_BYTES
         floats = (counters_at + call.batch * row_tiles * _COUNTER_BYTES) // FLOAT_BYTES

@@ -150,15 +150,15 @@ struct EightBit {
   u32 tiles;  // In each batch head.
 };
 
-// attention/survey.cu and attention/quantize.cu
+// attention/channel_stats.cu and attention/quantize.cu
 struct QuantizeKeysArguments {
   Params params;
   EightBit eight_bit;
   Schedule schedule;
 };
 
-// cache/widen.cu
-struct WidenArguments {
+// cache/dequantize.cu
+struct DequantizeArguments {
   Params params;
   void* k;
   void* v;
@@ -238,7 +238,7 @@ struct TiledArguments {
 struct PrefixArguments {
   SplitArguments common;
   int keys, num_splits;
-  int first_item;   // The index of the prefix's first split in the workspace.
+  int first_split;  // The index of the prefix's first split in the workspace.
   u32 first_block;  // The first block that works on the prefix.
 };
 

@@ -1,9 +1,9 @@
 // 8-bit products, after SageAttention2 (Zhang et al., 2024): int8 for Q and K, and float8 for P and V.
 //
-// survey.cu and quantize.cu run first. They write each tile of K, and of V transposed, to a workspace as an
-// "image": its bytes in the layout of shared memory, so that loading it is a plain copy. The forward kernels
-// quantise Q and P themselves. An 8-bit operand has the layout of a half-precision one of half the width, so
-// it uses the same tile and fragment types.
+// channel_stats.cu and quantize.cu run first. They write each tile of K, and of V transposed, to a workspace
+// as an "image": its bytes in the layout of shared memory, so that loading it is a plain copy. The forward
+// kernels quantise Q and P themselves. An 8-bit operand has the layout of a half-precision one of half the
+// width, so it uses the same tile and fragment types.
 #pragma once
 
 #include "arch/mma.cuh"

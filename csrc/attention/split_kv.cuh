@@ -16,7 +16,8 @@ DEVICE Span splits_of(const Split& split, int index) {
 
 // The splits of a shared prefix come after all those of the sequences' own keys.
 DEVICE Span prefix_splits(const PrefixArguments& prefix, int index) {
-  return {prefix.first_item + index * prefix.num_splits, prefix.first_item + (index + 1) * prefix.num_splits};
+  return {prefix.first_split + index * prefix.num_splits,
+          prefix.first_split + (index + 1) * prefix.num_splits};
 }
 
 // Partial results are laid out as [split][KV head][row], and are not yet normalised.

@@ -9,8 +9,8 @@
 
 namespace ad {
 
-constexpr bool kInvariant = STRETCH_KEYS > 0;
-constexpr int kFixedSplitKeys = kInvariant ? STRETCH_KEYS : 1;
+constexpr bool kInvariant = FIXED_SPLIT_KEYS > 0;
+constexpr int kFixedSplitKeys = kInvariant ? FIXED_SPLIT_KEYS : 1;
 
 // The keys of these queries, or the positions in their list.
 DEVICE Span walk_of(const TiledArguments& tiled, const Sequence& sequence, Span queries) {

@@ -92,5 +92,5 @@ def grid(call: Call, t: Tensors, room: int) -> int:
     """Return the fewest blocks that take no more rounds than `room` blocks would."""
     # Under a bias that the batch shares, a block stays on one head.
     heads = call.heads if t.bias is not None and (t.bias.shape[0] == 1 or t.bias.stride(0) == 0) else 1
-    items = call.batch * call.heads // heads
-    return heads * ceil_div(items, ceil_div(items, max(room // heads, 1)))
+    groups = call.batch * call.heads // heads
+    return heads * ceil_div(groups, ceil_div(groups, max(room // heads, 1)))

@@ -61,7 +61,9 @@ class DequantizedCache:
         self._schedule = key_schedule(cache, _PAGE_KEYS)
         self.call = dataclasses.replace(call, features=call.features - {"int8", "float8"})
         defines = (*variant_defines(call, t), *NO_SCORES, ("BLOCK_KEYS", _PAGE_KEYS))
-        self.variants = {"dequantize": Variant("cache/widen.cu", _THREADS, 0, defines, starts_early=True)}
+        self.variants = {
+            "dequantize": Variant("cache/dequantize.cu", _THREADS, 0, defines, starts_early=True)
+        }
         copy = self.with_copy(t, on_meta=True)
         self._pack_inputs, self._pack_problem = input_packer(copy), problem_packer(self.call, copy)
         self._strides = row_strides(copy.k), row_strides(copy.v)
@@ -76,7 +78,7 @@ class DequantizedCache:
         """Make the copy, and return the tensors, the shapes and the `Params` of attention on it."""
         t, shapes = self.with_copy(t), Shapes(shapes.q, self._k.form, self._v.form)
         targets = t.k.data_ptr(), t.v.data_ptr(), address(t.block_table)
-        arguments = abi.WidenArguments(params, *targets, *self._strides, self._schedule.packed)
+        arguments = abi.DequantizeArguments(params, *targets, *self._strides, self._schedule.packed)
         loaded["dequantize"].launch(self._schedule.blocks, arguments)
         return (
             t,

@@ -9,7 +9,7 @@ from ...kernels.occupancy import FLOAT_BYTES
 from ...kernels.params import DTYPE_CODES, MAX_DECODED_QUERIES, address, ceil_div, score_strides
 from ...kernels.schedule import MIB
 from ...kernels.split_kv import Geometry, Partials, Split, combine_runs, keys_in_reach, splits
-from .tiles import INVARIANT_CHUNK_KEYS, can_share_prefix, prefix_pays
+from .tiles import FIXED_SPLIT_KEYS, can_share_prefix, prefix_pays
 
 # Under `batch_invariant`, this many waves of blocks even out rows of unequal length.
 _WAVES = 4
@@ -50,7 +50,7 @@ class ByPrefix(ByLengths):
             "PrefixArguments",
             keys=call.shared_prefix,
             num_splits=count,
-            first_item=self.partials.items,
+            first_split=self.partials.own_splits,
             first_block=self.partials.blocks,
         )
 
@@ -71,10 +71,10 @@ class ByTiles(ByLengths):
                 min(slots // tiles, _keys(call, t) // kernel.min_keys, most) or 1,
                 combine_runs(call),
             )
-        elif _chunks(call, t) > most or (call.q_len > MAX_DECODED_QUERIES and 2 * tiles > slots):
+        elif _fixed_splits(call, t) > most or (call.q_len > MAX_DECODED_QUERIES and 2 * tiles > slots):
             count, runs = 1, (1,)
         else:
-            count, runs = min(_chunks(call, t), ceil_div(_WAVES * slots, tiles)), (1,)
+            count, runs = min(_fixed_splits(call, t), ceil_div(_WAVES * slots, tiles)), (1,)
         # With one split, the kernel itself writes the zeros of tokens that belong to no sequence.
         return (
             Split(n, fused_combine=n == 1, combine_runs=r) for n in dict.fromkeys([count, 1]) for r in runs
@@ -84,8 +84,8 @@ class ByTiles(ByLengths):
         tiles, self._invariant = _tiles(call, kernel.rows), "batch_invariant" in call.features
         self.blocks = call.out_shape[0] * call.kv_heads * tiles * split.num_splits
         self._pack = abi.packer("TiledArguments", tiles=tiles, blocks_per_tile=split.num_splits)
-        if self._invariant and split.num_splits > 1:  # A block saves each of its chunks apart.
-            split = split._replace(num_splits=_chunks(call, t))
+        if self._invariant and split.num_splits > 1:  # A block saves each of its splits separately.
+            split = split._replace(num_splits=_fixed_splits(call, t))
         self.partials = Partials(call, split, in_order=self._invariant)
         lists = t.kv_indices
         length, dtype = (0, 0) if lists is None else (lists.shape[3], DTYPE_CODES[lists.dtype])
@@ -96,7 +96,7 @@ class ByTiles(ByLengths):
         return packed, packed if self._invariant else common
 
 
-# In the order of csrc/wide/item.cuh.
+# In the order of WorkDivision in csrc/wide/work_tile.cuh.
 DIVISIONS = {"lengths": ByLengths, "tiles": ByTiles, "prefix": ByPrefix}
 
 
@@ -111,9 +111,9 @@ def _keys(call: Call, t: Tensors) -> int:
     return keys_in_reach(call, call.q_len) if t.kv_indices is None else t.kv_indices.shape[3]
 
 
-def _chunks(call: Call, t: Tensors) -> int:
+def _fixed_splits(call: Call, t: Tensors) -> int:
     begins_inside_one = t.kv_indices is None and _keys(call, t) < call.kv_len
-    return ceil_div(_keys(call, t), INVARIANT_CHUNK_KEYS) + begins_inside_one
+    return ceil_div(_keys(call, t), FIXED_SPLIT_KEYS) + begins_inside_one
 
 
 def _tiles(call: Call, tile_rows: int) -> int:

@@ -62,7 +62,7 @@ class _Wide(Forward):
         shared = variant_defines(call, t)
         loop = (
             ("LISTED", t.kv_indices is not None),
-            ("STRETCH_KEYS", tiles.INVARIANT_CHUNK_KEYS * invariant),
+            ("FIXED_SPLIT_KEYS", tiles.FIXED_SPLIT_KEYS * invariant),
         )
         fold = Variant("wide/fold.cu", COMBINE_THREADS, 0, (*shared, *loop, *NO_FUNCTIONS), starts_early=True)
         self.variants = {

@@ -14,9 +14,9 @@ _LINE_BYTES, _MATRIX_BYTES = 128, 32  # What eight lanes copy of a row, and what
 
 # By a block's rows: the most columns of Q and of the output that a warp of mma.cu holds.
 _SLICE_COLUMNS = {16: (144, 128), 32: (144, 128), 64: (288, 256)}
-# Under `batch_invariant` a warp holds its output twice, and keys are summed in chunks of a fixed length. The
+# Under `batch_invariant` a warp holds its output twice, and keys are summed in splits of a fixed length. The
 # results' bits depend on both.
-_INVARIANT_SLICE_COLUMNS, INVARIANT_CHUNK_KEYS = (144, 128), 512
+_INVARIANT_SLICE_COLUMNS, FIXED_SPLIT_KEYS = (144, 128), 512
 # The keys of a tile, and the fewest stages with which they are worth it. The first that fits is used.
 _MMA_RINGS = [(32, 3), (16, 3), (16, 2)]
 _LONG_RING = (

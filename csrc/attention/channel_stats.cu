@@ -134,7 +134,8 @@ DEVICE float with_mantissa_of(float source, float x) {
   return __uint_as_float((__float_as_uint(x) & ~kMantissa) | (__float_as_uint(source) & kMantissa));
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) attention_survey(const QuantizeKeysArguments args) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    attention_channel_stats(const QuantizeKeysArguments args) {
   const Params& p = args.params;
   const Problem& s = p.problem;
   pdl_wait();

@@ -11,7 +11,7 @@ namespace ad {
 constexpr int kBlockKeys = BLOCK_KEYS, kRunChannels = sizeof(Chunk);
 
 template <class Source>
-DEVICE void widen(const Source& source, int first, int rows, const Rows<Element>& target) {
+DEVICE void dequantize_tile(const Source& source, int first, int rows, const Rows<Element>& target) {
   static_assert(Source::kWidth % kRunChannels == 0);
   constexpr int kRuns = Source::kWidth / kRunChannels, kAtOnce = 4;
 #pragma unroll 1
@@ -39,7 +39,7 @@ DEVICE void widen(const Source& source, int first, int rows, const Rows<Element>
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) cache_widen(const WidenArguments args) {
+extern "C" __global__ void __launch_bounds__(kThreads) cache_dequantize(const DequantizeArguments args) {
   const Params& p = args.params;
   pdl_wait();
   pdl_launch_dependents();
@@ -58,8 +58,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) cache_widen(const WidenAr
     return {static_cast<Element*>(data) + offset_of(strides, page, work.head, 0), strides.row};
   };
   const Span own = seen.within(work.span());
-  widen(KeySource{p, sequence, work.head, own}, work.first, rows, target(args.k, args.k_strides));
-  widen(ValueSource{p, sequence, work.head, own}, work.first, rows, target(args.v, args.v_strides));
+  dequantize_tile(KeySource{p, sequence, work.head, own}, work.first, rows, target(args.k, args.k_strides));
+  dequantize_tile(ValueSource{p, sequence, work.head, own}, work.first, rows, target(args.v, args.v_strides));
 }
 
 }  // namespace ad
