@@ -101,6 +101,8 @@ def through_onnx(model, example, other, dynamo):
     onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     if not (dynamo or hasattr(torch.jit, "trace")):
         pytest.skip("this torch has no exporter that traces")
+    if dynamo and torch.__version__ < "2.7":
+        pytest.skip("this torch's dynamo exporter does not tell a model that it is being exported to ONNX")
     names = [f"x{i}" for i in range(len(example))]
     axes = [
         {0: "batch", 2: "q" if i == 0 else "k"} if x.dim() > 1 else {0: "batch"}
@@ -108,7 +110,9 @@ def through_onnx(model, example, other, dynamo):
     ]
     if dynamo:
         shapes = [dict.fromkeys(free, torch.export.Dim.DYNAMIC) for free in axes]
-        graph = torch.onnx.export(model, example, input_names=names, dynamic_shapes=shapes).model_proto
+        graph = torch.onnx.export(
+            model, example, input_names=names, dynamic_shapes=shapes, dynamo=True
+        ).model_proto
     else:
         options = {"input_names": names, "dynamic_axes": dict(zip(names, axes, strict=True))}
         torch.onnx.export(model, example, file := io.BytesIO(), dynamo=False, **options)
