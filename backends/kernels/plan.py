@@ -28,11 +28,15 @@ from ..jit import compiler
 from . import abi
 from .family import MASKS, Backward, Forward, Results, Shapes
 from .params import MAX_DECODED_QUERIES, input_packer, pack_problem, problem_packer, round_up
+from .split_kv import keys_in_reach
 
 _pack_params, _pack_outputs, _pack_saved = map(abi.positional, ("Params", "Outputs", "Saved"))
 # Rounded lengths keep this many leading bits, so they grow by under an eighth.
 _LEADING_BITS = 4
 _TOKEN_MULTIPLE = 128
+# The error that rounding P leaves in a row of dS falls with the root of the row's length. Up to here it is
+# about as large as what four more bits of the output leave.
+_ONE_NIBBLE_KEYS = 2048
 _MOST_PROGRAMS = 1024  # That a plan keeps for its other lengths.
 # With these, a dense call's kernels have buffers or operands that follow the exact number of keys.
 _SIZED_BY_KEYS = MASKS | {"bias", "int8", "float8", "paged"}
@@ -79,6 +83,9 @@ class Program:
         self.forward: Forward = passes[0]
         self.backward: Backward | None = passes[1] if call.training else None
         self.variants = self.forward.variants | (self.backward.variants if self.backward else {})
+        self.nibble_planes = 0  # Of the output's residual; see csrc/attention/saved.cuh.
+        if self.backward and self.backward.reads_output and call.dtype.itemsize == 2:
+            self.nibble_planes = 1 if keys_in_reach(call, 1) <= _ONE_NIBBLE_KEYS else 2
 
     def load(self, backend: str) -> "Program":
         loaded = compiler.load(backend, self.call.device, [*self.variants.values()], get_config().cache_dir)
@@ -121,7 +128,6 @@ class KernelPlan(DirectPlan):
             if program.backward:
                 self._saved = Blank(*saved_form(rows, call.value_dim, call.dtype), torch.float32, device)
                 self.backward_reads_output = program.backward.reads_output
-                self._has_residuals = self.backward_reads_output and self._saved.shape[0] > STATISTICS
 
     def write(self, tensors: Tensors, out: Tensor) -> tuple[Tensor | None, Tensor | None]:
         lse = saved = None
@@ -131,7 +137,7 @@ class KernelPlan(DirectPlan):
             lse, packed = self._lse.new(), b""
             if self._saved:
                 saved = self._saved.new()
-                packed = _pack_saved(saved.data_ptr(), self._saved.shape[0], self._has_residuals)
+                packed = _pack_saved(saved.data_ptr(), self._saved.shape[0], self._program.nibble_planes)
             outputs = _pack_outputs(out.data_ptr(), lse.data_ptr(), packed, self._out_strides)
         params, program = _pack_params(self._pack_inputs(tensors), self._problem), self._program
         program.forward.run(program.kernels, tensors, self._shapes, params, outputs)
@@ -142,14 +148,15 @@ class KernelPlan(DirectPlan):
         return out, *self.write(tensors, out)
 
     def unrounded(self, out: Tensor, saved: Tensor) -> Tensor:
-        if not self._has_residuals:
+        if not (planes := self._program.nibble_planes):
             return out.float()
         # As in csrc/attention/saved.cuh.
-        words = saved.permute(1, 2, 0, 3)[:, :, STATISTICS:].reshape(*out.shape[:3], -1)
-        residuals = words.view(torch.int8).unflatten(3, (-1, 4, 4, 2)).transpose(4, 5).flatten(3)
-        shift, bits = 6 if out.dtype == torch.float16 else 9, out.float().view(torch.int32)
-        steps = (residuals[..., : out.shape[3]] - (bits >> shift)).to(torch.int8).int()
-        return (bits + ((2 * steps + 1) << (shift - 1))).view(torch.float32).masked_fill(out == 0, 0)
+        words = saved.permute(1, 2, 0, 3)[:, :, STATISTICS:].reshape(*out.shape[:2], 2, out.shape[2], -1)
+        pairs = words.view(torch.uint8)[:, :, :planes]
+        nibbles = torch.stack([pairs & 15, pairs >> 4], -1).flatten(4)[..., : out.shape[3]]
+        residuals = (nibbles[:, :, 0] << 4 | (nibbles[:, :, 1] if planes > 1 else 8)).view(torch.int8)
+        bits = out.float().view(torch.int32) + (residuals.int() << (5 if out.dtype == torch.float16 else 8))
+        return bits.view(torch.float32).masked_fill(out == 0, 0)
 
     def backward(
         self,
@@ -167,10 +174,10 @@ class KernelPlan(DirectPlan):
             saved = torch.stack([torch.zeros_like(lse), (lse / math.log(2)).masked_fill(lse == -math.inf, 0)])
         if saved.shape == self._saved.shape:
             saved = with_strides(saved, self._saved.strides)
-            packed = _pack_saved(saved.data_ptr(), saved.shape[0], self._has_residuals)
+            packed = _pack_saved(saved.data_ptr(), saved.shape[0], program.nibble_planes)
         else:
             saved = saved.permute(1, 2, 0, 3).contiguous()
-            packed = _pack_saved(saved.data_ptr(), STATISTICS, False)
+            packed = _pack_saved(saved.data_ptr(), STATISTICS, 0)
         results = Results(out, lse.contiguous(), packed, d_out, None if d_lse is None else d_lse.contiguous())
         params = _pack_params(self._pack_inputs(tensors), self._problem)
         return program.backward.run(program.kernels, tensors, self._shapes, params, results)

@@ -74,8 +74,8 @@ struct Params {
 // What a forward pass saves for the backward pass; see saved.cuh.
 struct Saved {
   float* data;
-  int planes;  // Each head has this many words for each query.
-  bool has_residuals;
+  int planes;        // Each head has this many words for each query.
+  u8 nibble_planes;  // Of the output's residual: 0, 1 or 2.
 };
 
 // What a forward pass writes. The LSE and the saved data may be null.

@@ -97,7 +97,7 @@ struct PartialRuns {
       for (int i = 0; i < kColumns; ++i) out.at[i] = from_float<Element>(sum[run].at[i] * normalizer);
       *reinterpret_cast<Vector<Element, kColumns>*>(first + run * kRunStep) = out;
     }
-    if (!args.outputs.saved.has_residuals) return;
+    if (!args.outputs.saved.nibble_planes) return;
     const SavedRows saved(args.outputs.saved, s, batch, head);
 #pragma unroll
     for (int i = 0; i < kRuns * kColumns; i += 2) {

@@ -11,8 +11,9 @@ namespace ad {
 constexpr int kChunkElements = sizeof(Chunk) / sizeof(Element);
 constexpr int kRowLanes = 8;  // Together they read 128 contiguous bytes of a row.
 
-// This lane's share of a row's delta. `residuals` may be null.
-DEVICE float row_product(const Element* out, const u8* residuals, const Element* d_out, bool valid) {
+// This lane's share of a row's delta.
+DEVICE float row_product(const Element* out, const Element* d_out, const SavedRows& saved, int row,
+                         bool valid) {
   using Piece = Vector<Element, kChunkElements>;
   float sum = 0;
 #pragma unroll
@@ -21,12 +22,11 @@ DEVICE float row_product(const Element* out, const u8* residuals, const Element*
     const bool real = valid && chunk < kValueDim / kChunkElements;
     const Piece x = real ? reinterpret_cast<const Piece*>(out)[chunk] : Piece{};
     const Piece y = real ? reinterpret_cast<const Piece*>(d_out)[chunk] : Piece{};
-    ChunkResiduals fine;
-    if (real && residuals) fine.load(residuals, chunk * kChunkElements);
+    const Nibbles residuals = real ? saved.load_residuals(row, chunk) : Nibbles{};
 #pragma unroll
     for (int i = 0; i < kChunkElements; ++i) {
       const float rounded = to_float(x.at[i]);
-      sum = fmaf(residuals ? unrounded(rounded, fine[i]) : rounded, to_float(y.at[i]), sum);
+      sum = fmaf(sizeof(Element) == 2 ? residuals.unrounded(rounded, i) : rounded, to_float(y.at[i]), sum);
     }
   }
   return sum;
@@ -59,9 +59,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_prepare(const B
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     const int row = pass * kRowsAtOnce + threadIdx.x / kRowLanes;
-    const u8* residuals = saved.has_residuals() ? saved.residuals(first_row + row) : nullptr;
-    const float sum =
-        RowLanes<kRowLanes - 1>::row_sum(row_product(out[row], residuals, d_out[row], row < work.rows()));
+    const float sum = RowLanes<kRowLanes - 1>::row_sum(
+        row_product(out[row], d_out[row], saved, first_row + row, row < work.rows()));
     if (pass == pass_of_lane) delta = sum;
   }
 

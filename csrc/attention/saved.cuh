@@ -3,7 +3,8 @@
 //
 // The backward pass needs delta = sum(O * dO). If it took delta from the output as rounded to half precision,
 // the rows of dS would not sum to zero, and any offset that the keys share would multiply that error into dQ.
-// So the forward pass keeps seven more bits of each output element, in a byte that we call its residual.
+// So the forward pass keeps the next eight bits of each output element, which we call its residual. They lie
+// in two planes of nibbles. Short rows keep only the upper one, since other errors then outweigh the lower.
 #pragma once
 
 #include "attention/sequence.cuh"
@@ -12,9 +13,9 @@ namespace ad {
 
 constexpr int kStatisticsPlanes = 2;
 
-// A residual is a field of the float32 value's bits. Its top bit is the last one that the output keeps, which
-// tells which way the output was rounded.
-constexpr int kResidualShift = kSame<Element, Half> ? 6 : 9;
+// A residual is the byte of the float32 value's bits that follows the output's last bit. Read as a signed
+// number, it is the distance from the rounded value, whichever way that was rounded.
+constexpr int kResidualShift = kSame<Element, Half> ? 5 : 8;
 
 // The residuals of four values, from the lowest byte up.
 DEVICE u32 residuals_of(float a, float b, float c, float d) {
@@ -25,29 +26,29 @@ DEVICE u32 residuals_of(float a, float b, float c, float d) {
   return __byte_perm(pair(a, b), pair(c, d), 0x6420);
 }
 
-// Undoes an output element's rounding, given its residual in the low byte.
-DEVICE float unrounded(float x, u32 residual) {
-  const u32 bits = __float_as_uint(x);
-  const int steps = i8(residual - (bits >> kResidualShift));
-  return x == 0 ? x : __uint_as_float(bits + (2 * steps + 1) * (1 << (kResidualShift - 1)));
-}
+// Turns the residuals of even and odd columns into their upper and lower nibbles, and back.
+struct Nibbles {
+  u32 upper = 0, lower = 0;
 
-// Within each 32 columns, residuals lie in the order in which the lanes of an MMA accumulator hold them.
-DEVICE constexpr int residual_place(int column) {
-  return column / 32 * 32 + column % 8 / 2 * 8 + column % 32 / 8 * 2 + column % 2;
-}
-
-// The residuals of the eight columns from `column` on, which is a multiple of 8.
-struct ChunkResiduals {
-  u16 pair[4] = {};
-
-  DEVICE void load(const u8* row, int column) {
-    const u16* first = reinterpret_cast<const u16*>(row + residual_place(column));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) pair[i] = first[4 * i];
+  static constexpr u32 kLow = 0x0f0f0f0f;
+  static DEVICE Nibbles of(u32 even, u32 odd) {
+    return {(even >> 4 & kLow) | (odd & ~kLow), (even & kLow) | (odd << 4 & ~kLow)};
   }
-  DEVICE u32 operator[](int column) const { return pair[column / 2] >> column % 2 * 8; }
+
+  // Undoes the rounding of the output element in one of the eight columns.
+  DEVICE float unrounded(float x, int column) const {
+    const u32 bytes =
+        column % 2 ? (upper & ~kLow) | (lower >> 4 & kLow) : (upper << 4 & ~kLow) | (lower & kLow);
+    const int distance = i8(bytes >> column / 2 * 8) * (1 << kResidualShift);
+    return x == 0 ? x : __uint_as_float(__float_as_uint(x) + distance);
+  }
 };
+
+// Exchanges bytes within a quad: lane t gets byte t of each lane.
+DEVICE u32 transpose_bytes(u32 word) {
+  word = __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 1), lane_index() & 1 ? 0x3715 : 0x6240);
+  return __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 2), lane_index() & 2 ? 0x3276 : 0x5410);
+}
 
 // One head's rows of the saved tensor. They count along the length axis of q.
 class SavedRows {
@@ -60,56 +61,55 @@ class SavedRows {
   DEVICE float& row_max(int row) const { return first_[row]; }
   DEVICE float& log2_sum(int row) const { return first_[rows_ + row]; }
 
-  DEVICE bool has_residuals() const { return sizeof(Element) == 2 && saved_.has_residuals; }
-  DEVICE u8* residuals(int row) const {
-    return reinterpret_cast<u8*>(first_ + kStatisticsPlanes * rows_ +
-                                 i64(row) * (saved_.planes - kStatisticsPlanes));
+  // Those of the eight columns of one chunk. Where they were not saved, they change nothing.
+  DEVICE Nibbles load_residuals(int row, int chunk) const {
+    constexpr u32 kMidpoints = 0x88888888;
+    if (planes() == 0) return {};
+    return {nibbles(0, row)[chunk], planes() > 1 ? nibbles(1, row)[chunk] : kMidpoints};
   }
 
   // Saves the residuals of two adjacent columns, of which the first is even.
   DEVICE void save_residuals(int row, int column, float left, float right) const {
-    if (has_residuals())
-      *reinterpret_cast<u16*>(residuals(row) + residual_place(column)) = residuals_of(left, right, 0, 0);
+    const Nibbles both = Nibbles::of(residuals_of(left, 0, 0, 0), residuals_of(right, 0, 0, 0));
+    if (planes() > 0) reinterpret_cast<u8*>(nibbles(0, row))[column / 2] = both.upper;
+    if (planes() > 1) reinterpret_cast<u8*>(nibbles(1, row))[column / 2] = both.lower;
   }
 
-  // Saves the residuals of a warp's first `rows` rows, each times its factor. 32 must divide `first_column`.
-  template <class Output>
-  DEVICE void save_residuals(const Output& output, const float (&factor)[Output::kLaneRows], int first_row,
-                             int rows, int first_column = 0) const {
-    if (!has_residuals()) return;
+  // Saves those of the first `rows` rows of a warp's accumulator. `first_column` is a multiple of 16 or,
+  // without kAligned, of 8. A lane stores 16 adjacent columns of every 64.
+  template <bool kAligned = true, class Output>
+  DEVICE void save_residuals(const Output& output, int first_row, int rows, int first_column = 0) const {
+    if (planes() == 0) return;
     const typename Output::Lane lane;
 #pragma unroll
     for (int r = 0; r < Output::kLaneRows; ++r) {
       const int row = lane.row + Output::row_step(r);
-      const auto at = [&](int c) { return c < Output::kLaneColumns ? output.at(r, c) * factor[r] : 0; };
-      u8* own = residuals(first_row + row) + first_column + 4 * lane.column;
+      const auto at = [&](int c) { return c < Output::kLaneColumns ? output.at(r, c) : 0; };
+      const auto gather = [&](int c) { return residuals_of(at(c), at(c + 4), at(c + 8), at(c + 12)); };
 #pragma unroll
-      for (int c = 0; c < Output::kLaneColumns; c += 8) {
-        const Vector<u32, 2> words = {{residuals_of(at(c), at(c + 1), at(c + 2), at(c + 3)),
-                                       residuals_of(at(c + 4), at(c + 5), at(c + 6), at(c + 7))}};
-        if (row < rows) *reinterpret_cast<Vector<u32, 2>*>(own + 4 * c) = words;
+      for (int c = 0; c < Output::kLaneColumns; c += 16) {
+        const auto store = [&](int plane, u32 first, u32 second) {
+          const Vector<u32, 2> words = {{transpose_bytes(first), transpose_bytes(second)}};
+          u32* own = nibbles(plane, first_row + row) + first_column / 8 + c / 2 + lane.column;
+          if (row >= rows || 4 * c + 8 * lane.column >= Output::kColumns) return;
+          if constexpr (kAligned) *reinterpret_cast<Vector<u32, 2>*>(own) = words;
+          if constexpr (!kAligned) own[0] = words.at[0], own[1] = words.at[1];
+        };
+        const Nibbles a = Nibbles::of(gather(c), gather(c + 1)),
+                      b = Nibbles::of(gather(c + 2), gather(c + 3));
+        store(0, a.upper, b.upper);
+        if (planes() > 1) store(1, a.lower, b.lower);
       }
     }
   }
 
-  // The same for the first `columns` columns of an accumulator in any layout, from any even column on. It
-  // takes four times as many stores.
-  template <class Output>
-  DEVICE void save_residuals_in_pairs(const Output& output, const float (&factor)[Output::kLaneRows],
-                                      int first_row, int rows, int first_column = 0,
-                                      int columns = Output::kColumns) const {
-    if (!has_residuals()) return;
-    const typename Output::Lane lane;
-    Output::each([&](int r, int c) {
-      const int row = lane.row + Output::row_step(r), column = lane.column + Output::column_step(c);
-      if (c % 2 == 0 && row < rows && Output::column_step(c) < columns) {
-        save_residuals(first_row + row, first_column + column, output.at(r, c) * factor[r],
-                       output.at(r, c + 1) * factor[r]);
-      }
-    });
+ private:
+  DEVICE int planes() const { return sizeof(Element) == 2 ? saved_.nibble_planes : 0; }
+  DEVICE u32* nibbles(int plane, int row) const {
+    const int words = u32(saved_.planes - kStatisticsPlanes) / 2;
+    return reinterpret_cast<u32*>(first_) + kStatisticsPlanes * rows_ + i64(plane * rows_ + row) * words;
   }
 
- private:
   const Saved& saved_;
   const int rows_;
   float* const first_;

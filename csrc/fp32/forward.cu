@@ -92,12 +92,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   float normalizers[Scores::kLaneRows];
   const int first_query = work.first + Lane().warp * Scores::kRows;
   softmax.finish(normalizers, p, args.outputs, sequence, work.head, first_query);
-  SavedRows(args.outputs.saved, s, sequence.batch, work.head)
-      .save_residuals_in_pairs(output, normalizers, sequence.q_first + first_query,
-                               sequence.q_len - first_query);
   output.scale_rows(normalizers);
   output.store<kValueDim>(
       sequence.q_rows<Element>(args.outputs.out, args.outputs.strides, work.head, work.first), work.rows());
+  if (!args.outputs.saved.nibble_planes) return;
+  const SavedRows saved(args.outputs.saved, s, sequence.batch, work.head);
+  const Lane lane;
+  Output::each([&](int r, int c) {
+    const int query = first_query + lane.row + Layout::row_step(r),
+              column = lane.column + Layout::column_step(c);
+    if (c % 2 == 0 && query < sequence.q_len)
+      saved.save_residuals(sequence.q_first + query, column, output.at(r, c), output.at(r, c + 1));
+  });
 }
 
 }  // namespace ad

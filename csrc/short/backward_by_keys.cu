@@ -50,7 +50,7 @@ class PendingTerms {
     for (int i = 0; i < kPieces; ++i) {
       if (chunk(i) >= kValueDim / kChunkElements) continue;
       out_[i] = row[chunk(i)];
-      if (saved.has_residuals()) residuals_[i].load(saved.residuals(query), chunk(i) * kChunkElements);
+      residuals_[i] = saved.load_residuals(query, chunk(i));
     }
     row_max_ = saved.row_max(query);
     log2_sum_ = saved.log2_sum(query);
@@ -58,7 +58,7 @@ class PendingTerms {
   }
 
   // The warp's rows of dO must have landed.
-  DEVICE void publish(const Shared& shared, int first, bool has_residuals) const {
+  DEVICE void publish(const Shared& shared, int first) const {
     const int query = first + lane_index() / kRowLanes;
     float sum = 0;
 #pragma unroll
@@ -66,8 +66,7 @@ class PendingTerms {
       const Chunk d_out = shared_at<Chunk>(shared.d_out.address(query, chunk(i)));
 #pragma unroll
       for (int j = 0; j < kChunkElements; ++j) {
-        const float out = element(out_[i], j);
-        sum = fmaf(has_residuals ? unrounded(out, residuals_[i][j]) : out, element(d_out, j), sum);
+        sum = fmaf(residuals_[i].unrounded(element(out_[i], j), j), element(d_out, j), sum);
       }
     }
     sum = RowLanes<kRowLanes - 1>::row_sum(sum);
@@ -88,7 +87,7 @@ class PendingTerms {
   }
 
   Chunk out_[kPieces] = {};
-  ChunkResiduals residuals_[kPieces];
+  Nibbles residuals_[kPieces];
   float row_max_ = 0, log2_sum_ = infinity(), d_lse_ = 0;
 };
 
@@ -120,7 +119,7 @@ class Warp {
       Copy::commit();
       Copy::wait();
       __syncwarp();
-      terms.publish(shared_, first_, g_.saved.has_residuals);
+      terms.publish(shared_, first_);
       __syncthreads();
       const BatchHead next = work.next(p_);
       compute_dk_dv(work, next, stage);

@@ -46,13 +46,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     const auto out = sequence.q_rows<Element>(args.outputs.out, args.outputs.strides, work.head, first_query);
     const int rows = sequence.q_len - first_query;
     const auto save_residuals = [&](const auto& slice, int column) {
-      const SavedRows saved(args.outputs.saved, p.problem, sequence.batch, work.head);
-      // Slices begin on multiples of 32 columns, unless they are staged in narrower rows of Q.
-      if constexpr (kDepth >= lesser(kValueDepth, kSliceColumns)) {
-        saved.save_residuals(slice, {1, 1}, first_query, rows, column);
-      } else {
-        saved.save_residuals_in_pairs(slice, {1, 1}, first_query, rows, column);
-      }
+      SavedRows(args.outputs.saved, p.problem, sequence.batch, work.head)
+          .save_residuals(slice, first_query, rows, column);
     };
     store_product<kValueDim>(weights, shared.v[stage], normalizers, warp_rows(shared.q[stage], first_query),
                              out, rows, save_residuals);

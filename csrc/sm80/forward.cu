@@ -93,9 +93,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   float normalizers[Scores::kLaneRows];
   softmax.finish(normalizers, p, args.outputs, sequence, work.head, first_query);
   values.finish(output, softmax);
-  SavedRows(args.outputs.saved, p.problem, sequence.batch, work.head)
-      .save_residuals(output, normalizers, sequence.q_first + first_query, sequence.q_len - first_query);
   output.scale_rows(normalizers);
+  SavedRows(args.outputs.saved, p.problem, sequence.batch, work.head)
+      .save_residuals(output, sequence.q_first + first_query, sequence.q_len - first_query);
   __syncthreads();
   const auto out = sequence.q_rows<Element>(args.outputs.out, args.outputs.strides, work.head, first_query);
   store_rows(output, Staging{shared_base()}[warp_index()].base, out, sequence.q_len - first_query, kValueDim);

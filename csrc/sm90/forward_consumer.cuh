@@ -290,15 +290,12 @@ class Consumer {
   }
 
   DEVICE void save_residuals(const WorkTile& work) const {
-    if (kInt8Keys || !args_.outputs.saved.has_residuals) return;
+    if (kInt8Keys || !args_.outputs.saved.nibble_planes) return;
     const Sequence& sequence = work.sequence;
     const SavedRows saved(args_.outputs.saved, p_.problem, sequence.batch, head_of(work));
-    const int first = sequence.q_first + first_query(work), rows = sequence.q_len - first_query(work);
-    if constexpr (kSliced) {
-      saved.save_residuals_in_pairs(output_, {1, 1}, first, rows, args_.first_column, kValueDim);
-    } else {
-      saved.save_residuals(output_, {1, 1}, first, rows);
-    }
+    // A slice that ends inside 16 columns spoils 8 more. They are padding, or the next launch writes them.
+    saved.save_residuals<!kSliced>(output_, sequence.q_first + first_query(work),
+                                   sequence.q_len - first_query(work), kSliced ? args_.first_column : 0);
   }
 
   const Sm90ForwardArguments& args_;

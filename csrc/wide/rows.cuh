@@ -160,7 +160,7 @@ DEVICE void store_output(const WorkTile& work, const LaneResults& results, const
                 [&](int column, float left, float right) {
                   *reinterpret_cast<u32*>(out + column) = pack<Element>(left, right);
                 });
-      if (!args.outputs.saved.has_residuals) continue;
+      if (!args.outputs.saved.nibble_planes) continue;
       const SavedRows saved(args.outputs.saved, s, sequence.batch, row.head);
       each_pair(
           output, r, first_column, totals.normalizer * result.unit,

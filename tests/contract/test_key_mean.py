@@ -11,6 +11,9 @@ import pytest
 import torch
 
 from attn_dispatch._contract.reference import reference, run
+from attn_dispatch._execution.gather import gather
+from attn_dispatch._execution.route_cache import find_route
+from attn_dispatch._selection.settings import active_number
 
 from ..support.cases import BF16, F16, F64, packed, qkv, randn
 from ..support.targets import TARGETS, moved, on_targets
@@ -164,3 +167,17 @@ def test_a_trained_table_is_within_twice_eagers_error(target):
     eager = gradient(with_a_bias(eager_attention), "cpu", torch.float32)
     exact = gradient(with_a_bias(functools.partial(reference, F64)), "cpu", F64)
     assert (actual - exact).norm() <= 2 * (eager - exact).norm()
+
+
+@on_targets(t for t in TARGETS if ("flash" in t.name or "fp32" in t.name) and not t.short)
+@pytest.mark.parametrize(("kv_len", "dim", "dtype", "gain"), [(90, 72, BF16, 10), (2100, 264, F16, 100)])
+def test_the_saved_bits_undo_the_outputs_rounding(target, kv_len, dim, dtype, gain):
+    """With equal scores the weights are exact, so only the output is rounded. Long rows keep more bits."""
+    arguments = qkv(1, 2, 20, kv_len, dim, dtype=dtype)
+    arguments["q"].detach().zero_()
+    q, k, v = target.require(biased(arguments)).values()
+    tensors, options = gather(q, k, v, {"backend": target.backend})
+    route = find_route(tensors, options, active_number())
+    out, _, saved, _ = route.run(tensors)
+    exact = v.detach().double().mean(2, keepdim=True)
+    assert gain * (route.own_plan.unrounded(out, saved) - exact).norm() < (out - exact).norm()

@@ -13,6 +13,7 @@ from attn_dispatch._execution.gather import gather
 from attn_dispatch._selection import registry
 from attn_dispatch._selection.pins import pin
 from attn_dispatch.backends.flash import ranking
+from attn_dispatch.backends.kernels.plan import with_bounds
 
 from ..support.cases import BF16, F32, qkv
 from ..support.targets import TARGETS, on_targets
@@ -88,6 +89,7 @@ def test_drawn_configs_of_every_family_match_float64(target, name):
     call, tensors = described(local)
     if target.emulates:
         backend, call = backend.real, dataclasses.replace(call, device=backend.gpu)
+    call = with_bounds(call)
     for one in backend.rankings(call):
         for family in (f for f in one.families.values() if not f.supports(call, tensors)):
             configs = [*map(str, family.candidates(call, tensors))]
