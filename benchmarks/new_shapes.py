@@ -4,6 +4,7 @@ import random
 import time
 
 import torch
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from attn_dispatch import attention
@@ -36,6 +37,10 @@ def torch_varlen(*call):
     return torch.ops.aten._flash_attention_forward(*call, 0.0, True, False)[0]
 
 
+def torch_varlen_attn(*call):
+    return varlen_attn(*call, window_size=(-1, 0))
+
+
 def ours_varlen(*call):
     return flash_attn_varlen_func(*call, causal=True)
 
@@ -50,6 +55,11 @@ def ours_dense(q, k, v, mask):
 
 ROWS = {
     "packed": (lambda counts: packed_calls(counts, False), ours_varlen, torch_varlen),
+    "packed, beside varlen_attn": (
+        lambda counts: packed_calls(counts, False),
+        ours_varlen,
+        torch_varlen_attn,
+    ),
     "packed, with backward": (lambda counts: packed_calls(counts, True), ours_varlen, torch_varlen),
     "dense": (lambda counts: dense_calls(counts, False), ours_dense, torch_dense),
     "dense, with a padding mask": (lambda counts: dense_calls(counts, True), ours_dense, torch_dense),
@@ -75,7 +85,11 @@ def main():
         first, second = make(counts[:CALLS]), make(counts[CALLS:])
         for function in (ours, theirs):  # This compiles the kernels, and fills the allocator's cache.
             microseconds(function, first)
-        times = microseconds(ours, second), microseconds(ours, second[-20:] * 30), microseconds(theirs, second)
+        times = (
+            microseconds(ours, second),
+            microseconds(ours, second[-20:] * 30),
+            microseconds(theirs, second),
+        )
         print(f"{name:28} {times[0]:12.1f} {times[1]:9.1f} {times[2]:7.1f}")
 
 

@@ -25,7 +25,7 @@ from .flops import teach_flop_counters
 from .gather import gather, new_tuple
 from .onnx import in_standard_operators, is_exporting_to_onnx
 from .route import LOW_BITS
-from .route_cache import LENGTHS, as_given, facts, find_route, keep_as_given, resized_as_given
+from .route_cache import LENGTHS, as_given, facts, find_route
 from .schema import pack
 from .transforms import is_transformed, transformable
 
@@ -66,13 +66,12 @@ def attend(
     settings, given_tensors = active_number(), [q, k, v, *_ABSENT]
     key: tuple[object, ...] | None
     sizes: tuple[Any, ...]
-    rest: tuple[object, ...]
     try:
-        # facts() for each tensor, written out: one flat tuple is the cheapest to build, hash and compare.
+        # facts() for each tensor, written out: flat tuples are the cheapest to build, hash and compare.
         q_address, k_address, v_address = q.data_ptr(), k.data_ptr(), v.data_ptr()
         sizes = q.shape, q.stride(), k.shape, k.stride(), v.shape, v.stride()
         # fmt: off
-        rest = (
+        key = (
             settings, deterministic, by_token, _deterministic_algorithms(),
             any_autocast() and _autocast_dtype(q),
             _grad_is_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad or None),
@@ -84,14 +83,14 @@ def attend(
         for name in given:
             value = given[name]
             if type(value) in _PLAIN_TENSORS and name in _PLACES:
-                rest += name, value.requires_grad, facts(value)
+                key += name, value.requires_grad, facts(value)
                 given_tensors[_PLACES[name]] = value
             elif name in LENGTHS and type(value) is int:
-                rest, sizes = (*rest, name), (*sizes, value)
+                key, sizes = (*key, name), (*sizes, value)
             else:
-                rest += name, value
-        key = sizes + rest
-        route = as_given.get(key) or resized_as_given(key, sizes, rest, given_tensors, given)
+                key += name, value
+        routes = as_given.get(key)
+        route = None if routes is None else routes.get(sizes) or routes.resized(sizes, given_tensors, given)
     except (RuntimeError, TypeError, ValueError):  # A tensor has no strides, or an option no hash.
         key = route = None
 
@@ -112,7 +111,7 @@ def attend(
                 if type(x) not in _PLAIN_SCALARS and name not in route.present and not _is_plain(x):
                     break
             else:
-                keep_as_given(key, sizes, rest, route)
+                as_given.keep(key, sizes, route, may_resize=not options.dropout_p)  # These lack its seed.
 
     if options.needs_grad:
         return run_with_autograd(route, tensors)

@@ -69,8 +69,6 @@ def select(tensors: Tensors, options: Options, config: Config) -> tuple[Call, Te
 class Route:
     """Takes the caller's tensors to the chosen backend's plan, and its results back to their layout."""
 
-    is_resized = False
-
     def __init__(
         self,
         tensors: Tensors,
@@ -170,7 +168,7 @@ class Route:
 
         route = object.__new__(Route)
         route.__dict__ = self.__dict__.copy()
-        route.call, route.options, route._sizes, route.is_resized = call, options, sizes, True
+        route.call, route.options, route._sizes = call, options, sizes
         if sizes[0] != known[0] or sizes[1] != known[1]:
             route._size_output(t.q)
         call.out_strides = strides = canonical_form(*route._out.form, self._out_layout)[1]

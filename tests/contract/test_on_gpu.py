@@ -171,7 +171,7 @@ def test_growing_keys_in_threads_with_their_own_streams(target, caplog):
     with attn_dispatch.configure(log="info"), ThreadPoolExecutor(8) as pool:
         outs = {length: out for part in pool.map(decode, range(1, 9)) for length, out in part.items()}
     assert len(caplog.records) < 30, "a decision, compile or plan for each length"
-    assert len(route_cache._routes) <= route_cache._MOST_ROUTES
+    assert route_cache._routes.count <= route_cache._MOST_ROUTES
     for length in [*range(1, 4097, 341), 4096]:
         assert_matches({"out": outs[length].cpu()}, moved(step(length), "cpu"))
 

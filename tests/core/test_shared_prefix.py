@@ -31,7 +31,7 @@ def test_a_changing_value_makes_few_plans_and_never_promises_more(monkeypatch):
         assert torch.equal(attention(**arguments | {"shared_prefix": keys}), expected)
         assert keys * 7 / 8 < planned[-1] <= keys
     assert len(planned) == 9
-    assert len(route_cache.as_given) <= 100
+    assert route_cache.as_given.count <= 100
 
 
 def test_it_is_no_feature_and_explain_shows_it():
