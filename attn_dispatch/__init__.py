@@ -12,14 +12,14 @@ if not (_Path(__file__).parent / "backends").is_dir():
 from . import compat, distributed
 from ._api import attention, explain
 from ._contract.errors import AttnDispatchError, ConfigError, InputError, UnsupportedError
-from ._execution.append import append_kv
-from ._execution.merge import merge_attention
-from ._execution.quantize import quantize_kv
-from ._execution.weights import attention_weights
 from ._integrations.imports import patch_imports
 from ._integrations.pytorch import patch_model, patch_sdpa
 from ._integrations.sdpa import scaled_dot_product_attention
 from ._integrations.transformers import register_transformers
+from ._ops.append import append_kv
+from ._ops.merge import merge_attention
+from ._ops.quantize import quantize_kv
+from ._ops.weights import attention_weights
 from ._selection.backend import Backend
 from ._selection.config import Config
 from ._selection.explanation import Explanation
@@ -54,13 +54,14 @@ __all__ = [
     "stats",
 ]
 
-# Pickles name a class or a function by its module, and those of the first release name these.
-for _layer, _modules in {
-    "_contract": "errors",
-    "_selection": "backend config explanation registry rules settings stats",
-    "_execution": "merge quantize",
-    "_integrations": "sdpa transformers",
-}.items():
+# Pickles name a class or a function by its module, and those of earlier releases name these.
+for _then, _now, _modules in (
+    ("_", "_contract", "errors"),
+    ("_", "_selection", "backend config explanation registry rules settings stats"),
+    ("_", "_ops", "merge quantize"),
+    ("_", "_integrations", "sdpa transformers"),
+    ("_execution.", "_ops", "append merge quantize weights"),
+):
     for _name in _modules.split():
-        _sys.modules[f"{__name__}._{_name}"] = _sys.modules[f"{__name__}.{_layer}.{_name}"]
+        _sys.modules[f"{__name__}.{_then}{_name}"] = _sys.modules[f"{__name__}.{_now}.{_name}"]
 vars(_sys.modules[f"{__name__}._sdpa"])["patch_sdpa"] = patch_sdpa

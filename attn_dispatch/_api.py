@@ -9,10 +9,10 @@ from typing_extensions import Unpack
 
 from ._contract.arguments import ARGUMENTS, AllKeywords, Keywords
 from ._contract.errors import InputError, unknown_word
-from ._execution.attend import attend
 from ._execution.gather import gather
 from ._execution.route import select
 from ._execution.tiles import survey_tiles
+from ._ops.attend import attend
 from ._selection.explanation import Explanation
 from ._selection.settings import get_config
 

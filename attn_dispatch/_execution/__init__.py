@@ -1,1 +1,1 @@
-"""How a call runs: routes and their cache, adaptation, autograd and the operators."""
+"""How a call runs: gathering its arguments, routes and their cache, and adaptation."""

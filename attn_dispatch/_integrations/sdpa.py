@@ -12,10 +12,10 @@ from torch.overrides import handle_torch_function
 
 from .._contract.kinds import FLOAT_DTYPES
 from .._contract.validation import reject
-from .._execution.attend import attend
-from .._execution.transforms import is_functionalized
+from .._ops.attend import attend
 from .._selection.scope import Scoped, scope
 from .._selection.settings import active_number, config_number
+from .._torch.transforms import is_functionalized
 
 # Not torch.nn.functional's name for it, which may be patched.
 _torch_sdpa = torch._C._nn.scaled_dot_product_attention

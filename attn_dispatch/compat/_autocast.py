@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._contract.autocast import any_autocast
-from .._execution.attend import attend
+from .._ops.attend import attend
 
 HALVES = (torch.float16, torch.bfloat16)
 WITH_FLOAT32 = (*HALVES, torch.float32)

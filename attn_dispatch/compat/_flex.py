@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._contract.errors import UnsupportedError
 from .._contract.validation import reject
-from .._execution.attend import attend
+from .._ops.attend import attend
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask

@@ -12,8 +12,8 @@ from .._contract.call import accumulator_dtype
 from .._contract.kinds import INDEX_DTYPES
 from .._contract.loose import as_int
 from .._contract.validation import reject
-from .._execution.append import find_plan, may_read_indices, pages_of, run_plan, write_tokens
-from .._execution.onnx import is_exporting_to_onnx
+from .._ops.append import find_plan, may_read_indices, pages_of, run_plan, write_tokens
+from .._torch.onnx import is_exporting_to_onnx
 from ._autocast import attend_as_original, cast, concatenated, under_autocast
 from ._flash_attn import described, returns_tensor_by_default, score_options
 

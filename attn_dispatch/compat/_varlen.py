@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._contract.arguments import INVARIANCE_WISH
 from .._contract.validation import reject
-from .._execution.attend import attend
+from .._ops.attend import attend
 from ._flash_attn import add_packing, described, score_options
 
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import attn_dispatch
 from attn_dispatch import InputError, append_kv, attention, quantize_kv
 from attn_dispatch._contract.append import Append, Step
-from attn_dispatch._execution.append import find_plan, run_plan
+from attn_dispatch._ops.append import find_plan, run_plan
 from attn_dispatch.compat import _kvcache, flash_attn_with_kvcache
 
 from ..support.targets import Target, emulated, moved, on_targets

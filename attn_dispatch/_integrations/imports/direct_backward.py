@@ -16,8 +16,8 @@ from ..._contract.symbolic import differ
 from ..._contract.validation import reject, require_own_places, validate
 from ..._execution.gather import gather
 from ..._execution.route_cache import find_route
-from ..._execution.schema import SCHEMA, known_options, pack, unpack
 from ..._selection.settings import active_number
+from ..._torch.schema import SCHEMA, known_options, pack, unpack
 from ...compat._autocast import HALVES, acceptable, under_autocast
 from ...compat._flash_attn import described
 

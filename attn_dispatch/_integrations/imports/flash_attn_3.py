@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._contract.arguments import INVARIANCE_WISH
 from ..._contract.validation import reject
-from ..._execution.merge import merge_attention
+from ..._ops.merge import merge_attention
 from ...compat._flash_attn import score_options
 from ...compat._kvcache import queries_advance
 from .direct_backward import check_results, written

@@ -9,7 +9,7 @@ from ..._contract.arguments import BOTTOM_RIGHT_WISH
 from ..._contract.errors import UnsupportedError
 from ..._contract.loose import as_int
 from ..._contract.validation import reject
-from ..._execution.append import append_kv
+from ..._ops.append import append_kv
 from ...compat._autocast import attend_as_original, concatenated
 from ...compat._flash_attn import add_packing, described
 from ...compat._kvcache import Rotary, append_step, checked_tables, per_row, rotated

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..._contract.errors import UnsupportedError
 from ..._contract.symbolic import is_known
 from ..._contract.validation import reject
-from ..._execution.append import may_read_indices
+from ..._ops.append import may_read_indices
 from ...compat._autocast import concatenated
 from ...compat._flash_attn import described, unstacked
 from ...compat._kvcache import checked_tables, rotated

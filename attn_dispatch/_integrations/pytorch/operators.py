@@ -19,7 +19,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn import functional
 
 from ..._contract.autocast import any_autocast
-from ..._execution.attend import attend
+from ..._ops.attend import attend
 from ..._selection.scope import scope
 from .. import sdpa
 from . import reach

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from transformers.generation import continuous_batching  # type: ignore[import-not-found, unused-ignore]
 
 from ..._contract.errors import UnsupportedError
-from ..._execution.append import append_kv
-from ..._execution.attend import attend
+from ..._ops.append import append_kv
+from ..._ops.attend import attend
 
 _manager: Any = continuous_batching.ContinuousBatchingManager
 _setup: Any = getattr(continuous_batching, "initialization", None)

@@ -8,8 +8,8 @@ from transformers.utils.output_capturing import _active_collector  # type: ignor
 
 from ..._contract.errors import InputError, UnsupportedError
 from ..._contract.reference import listed_keys
-from ..._execution.attend import attend
-from ..._execution.weights import attention_weights
+from ..._ops.attend import attend
+from ..._ops.weights import attention_weights
 from .batching import attend_to_requests
 from .packing import packed_by_positions
 from .structure import LazyMask, Structure, structure_of

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._execution.quantize import quantize_kv
+from ..._ops.quantize import quantize_kv
 
 DROPOUT = 0.25
 

@@ -9,12 +9,12 @@ from torch import Tensor
 from .._contract.arguments import Options, Tensors
 from .._contract.call import is_empty
 from .._contract.layout import from_canonical, materialized, to_canonical
+from .._execution.adapt import Adapter, canonical
+from .._execution.route import Route
+from .._execution.route_cache import find_route
 from .._selection import registry
 from .._selection.backend import TangentPlan
 from .._selection.settings import active_number
-from .adapt import Adapter, canonical
-from .route import Route
-from .route_cache import find_route
 
 _plans: WeakKeyDictionary[Route, tuple[Adapter, TangentPlan | None]] = WeakKeyDictionary()
 

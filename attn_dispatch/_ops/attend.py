@@ -16,18 +16,18 @@ from torch.compiler import is_compiling
 from .._contract.arguments import ARGUMENTS, Options, Tensors
 from .._contract.autocast import any_autocast
 from .._contract.validation import validate
+from .._execution.gather import gather, new_tuple
+from .._execution.route import LOW_BITS
+from .._execution.route_cache import LENGTHS, as_given, facts, find_route
 from .._selection.checkpointing import carry_to_other_checkpoints
 from .._selection.scope import scope
 from .._selection.settings import active_number
-from . import operators as operators  # It defines torch.ops.attn_dispatch.
-from .autograd import run_with_autograd
-from .flops import teach_flop_counters
-from .gather import gather, new_tuple
-from .onnx import in_standard_operators, is_exporting_to_onnx
-from .route import LOW_BITS
-from .route_cache import LENGTHS, as_given, facts, find_route
-from .schema import pack
-from .transforms import is_transformed, transformable
+from .._torch import operators as operators  # It defines torch.ops.attn_dispatch.
+from .._torch.autograd import run_with_autograd
+from .._torch.flops import teach_flop_counters
+from .._torch.onnx import in_standard_operators, is_exporting_to_onnx
+from .._torch.schema import pack
+from .._torch.transforms import is_transformed, transformable
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _PLAIN_SCALARS = frozenset({type(None), bool, int, float, str})
@@ -153,7 +153,7 @@ def _through_operator(tensors: Tensors, options: Options) -> Any:
     if is_exporting_to_onnx():
         results = in_standard_operators(tensors, options)
     elif any(type(x).__name__ == "DTensor" for x in tensors if x is not None):
-        from .sharded import on_shards
+        from .._torch.sharded import on_shards
 
         results = on_shards(_operator, tensors, options)
     else:

@@ -16,11 +16,11 @@ from .._contract.arguments import Options, Tensors, trained_bits
 from .._contract.call import is_inference_only
 from .._contract.errors import UnsupportedError
 from .._contract.layout import saveable
+from .._execution.route import INFERENCE_ONLY
 from .batching import is_legacy_batched, map_over, map_over_legacy
 from .chunked import in_chunks
 from .derivative import VARIABLES, Derivative, Step
 from .flops import teach_flop_counters
-from .route import INFERENCE_ONLY
 from .schema import differentiable, pack, unpack
 from .tangent import fused_tangents
 

@@ -12,9 +12,9 @@ from .._contract.index_values import are_checked, check_index_values
 from .._contract.overlap import have_addresses
 from .._contract.reference import Terms, reference
 from .._contract.validation import reject, validate
+from .._execution.adapt import canonical
+from .._execution.gather import gather
 from .._selection.settings import get_config
-from .adapt import canonical
-from .gather import gather
 
 
 def attention_weights(q: Tensor, k: Tensor, **options: Unpack[Keywords]) -> Tensor:

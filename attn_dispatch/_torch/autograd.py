@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._contract.arguments import Tensors
 from .._contract.layout import saveable
-from .gather import new_tuple
-from .route import Route, layouts
-from .route_cache import route_of
+from .._execution.gather import new_tuple
+from .._execution.route import Route, layouts
+from .._execution.route_cache import route_of
 from .token import issue_token
 from .transforms import gradients, is_plain_backward
 

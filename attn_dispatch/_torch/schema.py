@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._contract.arguments import ARGUMENTS, CAPTURED, DEFAULT_OPTIONS, Options, Tensors, trained_names
-from .gather import new_tuple
+from .._execution.gather import new_tuple
 
 # Exported graphs hold these by position, so they stay as they are. Later arguments follow, with defaults.
 _FIRST_SCHEMA = (

@@ -32,13 +32,13 @@ from .._contract.index_values import (
 from .._contract.layout import unexpanded
 from .._contract.overlap import have_addresses
 from .._contract.validation import reject
+from .._execution.gather import scale_tensor
+from .._execution.route_cache import facts
 from .._selection import registry
 from .._selection.backend import AppendPlan
 from .._selection.settings import active_number, get_config
-from .gather import scale_tensor
-from .onnx import is_exporting_to_onnx
+from .._torch.onnx import is_exporting_to_onnx
 from .quantize import in_eight_bits, quantize_kv
-from .route_cache import facts
 
 _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined, unused-ignore]
 _pick_stored = operator.attrgetter(*STORED)

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .._contract.arguments import Options, Tensors
-from .adapt import canonical
+from .._execution.adapt import canonical
 from .schema import SAVED, unpack
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from .._contract.arguments import CAPTURED
 from .._contract.errors import UnsupportedError
 from .._contract.layout import to_canonical
+from .._execution.route import select
 from .._selection import registry
 from .._selection.backend import Chunk, Kept
 from .._selection.settings import active_number, config_number
 from .derivative import VARIABLES, Derivative
-from .route import select
 from .token import read_token
 
 

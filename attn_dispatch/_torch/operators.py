@@ -17,10 +17,10 @@ from .._contract.call import accumulator_dtype, is_inference_only
 from .._contract.errors import UnsupportedError
 from .._contract.layout import Form, dense_strides, empty_dense, saveable, to_canonical, with_strides
 from .._contract.saved import STATISTICS, saved_form
+from .._execution.route import INFERENCE_ONLY
+from .._execution.route_cache import find_route, route_of
 from .._selection.settings import active_number
 from .flops import teach_flop_counters
-from .route import INFERENCE_ONLY
-from .route_cache import find_route, route_of
 from .schema import FIRST_COUNT, NAMES, OVERLOADS, SAVED, differentiable, known_options, pack, unpack
 from .token import blank_token, issue_token, read_token, verify_token
 from .transforms import gradients

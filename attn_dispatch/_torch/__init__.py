@@ -1,0 +1,1 @@
+"""What makes attention() work with the rest of torch: autograd, operators, transforms, DTensor, ONNX."""
