@@ -1,11 +1,15 @@
 """Which keys each query sees, as attention()'s options, and a tensor that carries them through a model."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import comptime
 from torch.utils._pytree import tree_map_only
+
+from ..._contract.errors import UnsupportedError
 
 
 class Structure(NamedTuple):
@@ -100,7 +104,7 @@ class LazyMask(Tensor):
     def of(structure: Structure, dtype: torch.dtype, device: torch.device) -> "LazyMask":
         batch, q_len, kv_len = structure.sizes
         placeholder = torch.full((), torch.nan, dtype=dtype, device=device).expand(batch, 1, q_len, kv_len)
-        mask = placeholder.as_subclass(LazyMask)
+        mask = Tensor._make_subclass(LazyMask, placeholder)
         mask.structure, mask.built = structure, None
         return mask
 
@@ -117,8 +121,6 @@ class LazyMask(Tensor):
         if func.__name__ in _ABOUT_THE_TENSOR and func not in _PROPERTIES_WITH_VALUES:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if func.__name__ == "tag_activation_checkpoint":  # checkpoint() under Dynamo, which reads no values.
-            return _checkpoint_closure(func, args, kwargs)
         mask = args[0] if args else None
         if isinstance(mask, LazyMask) and mask.built is None:
             if func in (Tensor.contiguous, Tensor.detach):
@@ -136,28 +138,17 @@ class LazyMask(Tensor):
         return func(*args, **kwargs)
 
 
-def _checkpoint_closure(checkpoint: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Hand masks to a checkpointed function by closure, so that they arrive unbuilt."""
-    masks = {name: x for name, x in kwargs.items() if isinstance(x, LazyMask)}
-    others = {name: x for name, x in kwargs.items() if name not in masks}
-    return checkpoint(lambda **named: args[0](*args[1:], **named, **masks), **others)
-
-
-# Earlier releases of Dynamo can't make a tensor subclass with attributes.
-_DYNAMO_MAKES_SUBCLASSES = torch.__version__ >= "2.8"
-
-
 def as_mask(structure: Structure, dtype: torch.dtype, device: torch.device, tracing: bool) -> Tensor:
     """Return a mask with eager attention's values, from which `structure_of` recovers the structure."""
-    dynamo = torch.compiler.is_dynamo_compiling()
-    if not tracing or (dynamo and _DYNAMO_MAKES_SUBCLASSES):
+    if not tracing:
         return LazyMask.of(structure, dtype, device)
+    # Traced tensors can't be subclassed. The compiler drops these values if only the structure is used.
     mask: Any
-    if dynamo:  # It can't show whether a plain tensor was edited, so attention will read the values.
+    if torch.compiler.is_dynamo_compiling():
         mask = structure.additive(dtype, device)
         mask.first_version = None
-    else:  # Other tracers' tensors can't be subclassed. Outside inference mode, a tensor counts its edits.
-        with torch.inference_mode(False):
+    else:
+        with torch.inference_mode(False):  # Inference tensors don't count their edits.
             mask = structure.additive(dtype, device)
         mask.first_version = mask._version
     mask.structure = structure
@@ -169,6 +160,32 @@ def structure_of(mask: Any) -> tuple[Structure | None, bool]:
     if isinstance(mask, LazyMask):
         return mask.structure, mask.built is None
     structure = getattr(mask, "structure", None)
-    if structure is None or mask.first_version is None or torch.compiler.is_dynamo_compiling():
-        return structure, False
-    return structure, mask.first_version == mask._version
+    if structure is None:
+        return None, False
+    if not hasattr(mask, "first_version"):  # Dynamo in torch 2.14 turns a LazyMask that it assigns to plain.
+        raise UnsupportedError(
+            "the attention mask was assigned to inside a compiled layer: edit a copy, or use masked_fill_()"
+        )
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_look_for_uses)
+        return structure, _found_no_use()
+    return structure, mask.first_version is not None and mask.first_version == mask._version
+
+
+_finding = threading.local()
+
+
+def _look_for_uses(context: Any) -> None:
+    """Dynamo runs this as it traces. A mask is unedited if this graph made it, and has not yet used it."""
+    node = context.get_local("mask").as_proxy().node
+    used = any(user.target not in ("size", torch.ops.aten.sym_size.int) for user in node.users)
+    # A checkpoint has a graph of its own, which gets the mask as an input at its first use.
+    inputs = [each.meta.get("example_value") for each in context.graph().find_nodes(op="placeholder")]
+    _finding.unused = not (
+        used or node.op == "placeholder" or any(x is node.meta["example_value"] for x in inputs)
+    )
+
+
+@torch.compiler.assume_constant_result
+def _found_no_use() -> bool:
+    return bool(_finding.unused)
