@@ -42,6 +42,10 @@ class Argument(NamedTuple):
     feature: str | None = ""
     # For a tensor that requires a gradient. "constant" warns, and "refused" is an InputError.
     gradient: Literal["tracked", "constant", "refused"] = "refused"
+    # A tensor's axes, from which its shape is checked, vmap folds it and a DTensor is cut. B is the batch,
+    # H and Hkv are heads, Sq and Sk are lengths, and bq and bk are a block's. Scales have k's axes instead.
+    axes: str = ""
+    broadcasts: bool = False  # Any axis may have size 1.
 
 
 # fmt: off
@@ -54,9 +58,11 @@ class Keywords(TypedDict, total=False):
     scale: Annotated[float | Tensor | None, Argument(
         "Multiplies `q @ k.T`; `D ** -0.5` if `None`", number("a finite number or None"), feature=None)]
     mask: Annotated[Tensor | None, Argument(
-        "Boolean, of rank 4, broadcast to `(B, H, Sq, Sk)`. `True` means attend", tensor=BOOLEANS)]
+        "Boolean, of rank 4, broadcast to `(B, H, Sq, Sk)`. `True` means attend",
+        tensor=BOOLEANS, axes="B H Sq Sk", broadcasts=True)]
     bias: Annotated[Tensor | None, Argument(
-        "Added to the scores, and broadcast likewise. Differentiable", tensor=ANY_FLOATS, gradient="tracked")]
+        "Added to the scores, and broadcast likewise. Differentiable",
+        tensor=ANY_FLOATS, gradient="tracked", axes="B H Sq Sk", broadcasts=True)]
     window: Annotated[Sequence[int | None] | Tensor | None, Argument(
         "`(left, right)`: keys `p - left <= j <= p + right` are visible. `None` or -1 leaves a side open",
         WINDOW, feature=None)]
@@ -65,10 +71,10 @@ class Keywords(TypedDict, total=False):
         number("a finite number that is at least 0, or None", low=0), feature=None)]
     alibi_slopes: Annotated[Tensor | None, Argument(
         "`(H,)` or `(B, H)`; subtracts `slope * abs(p - j)`",
-        tensor=FLOATS, feature="alibi", gradient="constant")]
+        tensor=FLOATS, feature="alibi", gradient="constant", axes="B H")]
     sinks: Annotated[Tensor | None, Argument(
         "`(H,)` logits that join the softmax's denominator. Differentiable",
-        tensor=FLOATS, gradient="tracked")]
+        tensor=FLOATS, gradient="tracked", axes="H")]
     dropout_p: Annotated[float, Argument(
         "Dropout on the probabilities, drawn from torch's generator",
         number("a number from 0 to 1", 0, 1), default=0.0, feature="dropout")]
@@ -78,19 +84,22 @@ class Keywords(TypedDict, total=False):
     q_offset: Annotated[int | Tensor | None, Argument(
         "An int or `(B,)`. If `None`, the last query lines up with each row's last valid key, "
         "except in padded self-attention, where it is 0",
-        POSITION, INDICES, feature="q_offsets")]
-    kv_starts: Annotated[Tensor | None, Argument("`(B,)`: each row's first valid key", tensor=INDICES)]
-    kv_lens: Annotated[Tensor | None, Argument("`(B,)`: where each row's valid keys end", tensor=INDICES)]
+        POSITION, INDICES, feature="q_offsets", axes="B")]
+    kv_starts: Annotated[Tensor | None, Argument(
+        "`(B,)`: each row's first valid key", tensor=INDICES, axes="B")]
+    kv_lens: Annotated[Tensor | None, Argument(
+        "`(B,)`: where each row's valid keys end", tensor=INDICES, axes="B")]
     cu_seqlens_q: Annotated[Tensor | None, Argument(
-        "The boundaries of packed sequences; `q` is then `(tokens, H, D)`", tensor=INDICES, feature="packed")]
+        "The boundaries of packed sequences; `q` is then `(tokens, H, D)`",
+        tensor=INDICES, feature="packed", axes="B+1")]
     cu_seqlens_k: Annotated[Tensor | None, Argument(
-        "Likewise for `k` and `v`", tensor=INDICES, feature="packed")]
+        "Likewise for `k` and `v`", tensor=INDICES, feature="packed", axes="B+1")]
     max_seqlen_q: Annotated[int | None, Argument(
         "A bound on the packed queries' lengths", COUNT, feature=None)]
     max_seqlen_k: Annotated[int | None, Argument("Likewise for the keys", COUNT, feature=None)]
     block_table: Annotated[Tensor | None, Argument(
         "`(B, pages per row)`, with `kv_lens`; the batch axis of `k` and `v` then counts pages",
-        tensor=INDICES, feature="paged")]
+        tensor=INDICES, feature="paged", axes="B pages")]
     k_scale: Annotated[float | Tensor | None, Argument(
         "For an int8 or float8_e4m3fn `k`, which stands for `k * k_scale`",
         tensor=FLOATS, feature=None, gradient="tracked")]
@@ -101,13 +110,14 @@ class Keywords(TypedDict, total=False):
         "Written and returned. It has the output's shape and dtype, and any strides",
         tensor=FLOATS._replace(plain=lambda tensor: tensor), feature=None)]
     kv_indices: Annotated[Tensor | None, Argument(
-        "`(B, 1 or Hkv, Sq, n)`: each query sees only the keys listed for it. -1 is no key", tensor=INDICES)]
+        "`(B, 1 or Hkv, Sq, n)`: each query sees only the keys listed for it. -1 is no key",
+        tensor=INDICES, axes="B Hkv Sq n")]
     shared_prefix: Annotated[int | None, Argument(
         "With `block_table`: a promise that all rows hold the same pages for this many first keys",
         COUNT, feature=None)]
     block_mask: Annotated[Tensor | None, Argument(
         "Boolean, broadcast to `(B, H, ceil(Sq / bq), ceil(Sk / bk))`: which blocks of scores are visible",
-        tensor=BOOLEANS)]
+        tensor=BOOLEANS, axes="B H Sq/bq Sk/bk", broadcasts=True)]
     block_size: Annotated[int | Sequence[int] | Tensor | None, Argument(
         "`(bq, bk)` for `block_mask`, or one int for both", BLOCK, default=(128, 128), feature=None)]
     score_mod: Annotated[Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] | None, Argument(
@@ -186,6 +196,7 @@ ARGUMENTS: dict[str, Argument] = {}
 for _name, _hint in get_type_hints(AllKeywords, include_extras=True).items():
     _row = _hint.__metadata__[0]
     ARGUMENTS[_name] = _row._replace(feature=_name) if _row.feature == "" else _row
+AXES = {name: tuple(row.axes.split()) for name, row in ARGUMENTS.items() if row.axes}
 
 # After the scalars: what the caller's grad mode implies, and two wishes of our own integrations. Those are
 # deterministic results whatever the setting, and the output of a "bhsd" call as a contiguous (B, Sq, H, Dv).

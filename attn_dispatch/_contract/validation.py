@@ -9,7 +9,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from .arguments import ARGUMENTS, CAPTURED, DEFAULT_OPTIONS, Options, Tensors
+from .arguments import ARGUMENTS, AXES, CAPTURED, DEFAULT_OPTIONS, Options, Tensors
 from .errors import InputError
 from .kinds import FLOAT_DTYPES, FLOATS, QUANTIZED_DTYPES
 from .overlap import overlaps_itself, share_memory
@@ -89,8 +89,8 @@ def _check_combination(t: Tensors, options: Options) -> None:
     elif t.cu_seqlens_q is not None and t.cu_seqlens_k is None:
         reject("cu_seqlens_k", None, "a tensor, since cu_seqlens_q is given")
     if t.cu_seqlens_q is not None:
-        for name, tensor in (("mask", t.mask), ("bias", t.bias), ("block_mask", t.block_mask)):
-            if tensor is not None:
+        for name in AXES:
+            if getattr(t, name) is not None and "Sk" in ARGUMENTS[name].axes:
                 reject(name, "a tensor", "None with packed sequences")
     elif t.cu_seqlens_k is not None or options.max_seqlen_q is not None:
         reject("cu_seqlens_q", None, "a tensor, since cu_seqlens_k or max_seqlen_q is given")
@@ -144,23 +144,27 @@ def _check_shapes(t: Tensors, options: Options) -> None:
             reject("block_table", f"shape {tuple(t.block_table.shape)}", f"shape ({batch}, pages per row)")
         kv_len = kv_len * t.block_table.shape[1]
 
-    vectors = (("q_offset", batch), ("kv_starts", batch), ("kv_lens", batch), ("cu_seqlens_k", batch + 1))
-    for name, size in (*vectors, ("sinks", heads)):
-        tensor = getattr(t, name)
-        if tensor is not None and differ(tensor.shape, (size,)):
-            reject(name, f"shape {tuple(tensor.shape)}", f"shape ({size},)")
-    slopes = t.alibi_slopes
-    if slopes is not None and slopes.shape != ((heads,) if slopes.dim() == 1 else (batch, heads)):
-        reject("alibi_slopes", f"shape {tuple(slopes.shape)}", f"shape ({heads},) or ({batch}, {heads})")
-    scores = (batch, heads, q_len, kv_len)
-    for name, tensor in (("mask", t.mask), ("bias", t.bias)):
-        if tensor is not None and not (tensor.dim() == 4 and broadcasts(tensor, scores)):
-            reject(name, f"shape {tuple(tensor.shape)}", f"rank 4, broadcasting to (B, H, Sq, Sk) = {scores}")
+    sizes = {"B": batch, "B+1": batch + 1, "H": heads, "Hkv": kv_heads, "Sq": q_len, "Sk": kv_len}
     if t.block_mask is not None:
-        _check_block_mask(t.block_mask, scores, options.block_size)
+        block_q, block_k = options.block_size
+        sizes["Sq/bq"], sizes["Sk/bk"] = (q_len + block_q - 1) // block_q, (kv_len + block_k - 1) // block_k
+    for name in AXES:
+        if getattr(t, name) is not None and name not in ("kv_indices", "block_table"):
+            _check_axes(name, getattr(t, name), sizes)
     for name, tensor in (("k_scale", t.k_scale), ("v_scale", t.v_scale)):
         if tensor is not None and not broadcasts(tensor, (*t.k.shape[:-1], 1)):
             reject(name, f"shape {tuple(tensor.shape)}", f"a shape that broadcasts to {(*t.k.shape[:-1], 1)}")
+
+
+def _check_axes(name: str, tensor: Tensor, sizes: dict[str, int]) -> None:
+    axes = ("H",) if name == "alibi_slopes" and tensor.dim() == 1 else AXES[name]
+    shape = tuple([sizes[axis] for axis in axes])
+    if not ARGUMENTS[name].broadcasts:
+        if differ(tensor.shape, shape):
+            reject(name, f"shape {tuple(tensor.shape)}", f"shape {shape}, which is ({', '.join(axes)})")
+    elif tensor.dim() != len(shape) or not broadcasts(tensor, shape):
+        expected = f"rank {len(shape)}, broadcasting to ({', '.join(axes)}) = {shape}"
+        reject(name, f"shape {tuple(tensor.shape)}", expected)
 
 
 def _check_kv_indices(indices: Tensor, batch: tuple[int, ...], kv_heads: int, q_len: int) -> None:
@@ -169,13 +173,6 @@ def _check_kv_indices(indices: Tensor, batch: tuple[int, ...], kv_heads: int, q_
     if shape[:-1] != (*batch, lists, q_len):
         axes = f"(B, 1 or Hkv, Sq, n) = ({batch[0]}, " if batch else "(1 or Hkv, tokens, n) = ("
         reject("kv_indices", f"shape {shape}", f"shape {axes}1 or {kv_heads}, {q_len}, n)")
-
-
-def _check_block_mask(mask: Tensor, scores: tuple[int, ...], size: tuple[int, int]) -> None:
-    blocks = (*scores[:2], (scores[2] + size[0] - 1) // size[0], (scores[3] + size[1] - 1) // size[1])
-    if not (mask.dim() == 4 and broadcasts(mask, blocks)):
-        expected = f"a shape that broadcasts to {blocks}, which is (B, H, Sq, Sk) in blocks of {size}"
-        reject("block_mask", f"shape {tuple(mask.shape)}", expected)
 
 
 def _check_captured(t: Tensors) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from .._contract import log
-from .._contract.arguments import EIGHT_BIT_BY_DEFAULT, Gradients, Options, Tensors
+from .._contract.arguments import ARGUMENTS, EIGHT_BIT_BY_DEFAULT, Gradients, Options, Tensors
 from .._contract.autocast import any_autocast
 from .._contract.call import Call, describe, with_lengths
 from .._contract.device import describe_device
@@ -39,7 +39,7 @@ Sizes = tuple[Any, ...]  # The shape and strides of q, of k and of v. Lengths am
 LOW_BITS = 15  # Of an address: they give its alignment.
 INFERENCE_ONLY = "attention() with block_table, k_scale or v_scale is for inference only and has no gradient"
 # With these, other tensors' shapes follow the lengths.
-_SIZED_BY_LENGTHS = frozenset({"mask", "block_mask", "bias", "kv_indices"})
+_SIZED_BY_LENGTHS = {row.feature for row in ARGUMENTS.values() if "Sq" in row.axes or "Sk" in row.axes}
 _FAR_STRIDE = 2**32
 _profiled = torch._C._profiler._RecordFunctionFast
 _gpu_count = functools.cache(torch.cuda.device_count)

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._contract.arguments import ARGUMENTS, AXES
 from .derivative import Derivative
 
 Apply = Callable[..., Sequence[Tensor]]  # Takes a Derivative and its inputs.
 Mapped = tuple[tuple[Tensor, ...], tuple[int | None, ...]]  # Outputs, and the mapped axis of each.
 
-_MAY_BROADCAST = frozenset({"mask", "block_mask", "bias", "alibi_slopes"})
-_BATCH_AXES = dict.fromkeys(
-    ("q", "k", "v", *_MAY_BROADCAST, "q_offset", "kv_starts", "kv_lens", "kv_indices"), 0
-) | {"out": 0, "lse": 0, "saved": 1, "forward_out": 0, "forward_lse": 0, "forward_saved": 1}
-_SHARED_BY_ROWS = frozenset({"sinks", "forward_token"})
+# A paged call has no batch to join, since the first axis of its keys counts pages.
+_BY_ROW = [name for name, axes in AXES.items() if "B" in axes and "pages" not in axes]
+_BATCH_AXES = dict.fromkeys(("q", "k", "v", *_BY_ROW, "out", "lse", "forward_out", "forward_lse"), 0)
+_BATCH_AXES |= {"saved": 1, "forward_saved": 1}
+_MAY_BROADCAST = {name for name in AXES if ARGUMENTS[name].broadcasts} | {"alibi_slopes"}
+_SHARED_BY_ROWS = {name for name in AXES if "B" not in ARGUMENTS[name].axes} | {"forward_token"}
 
 is_legacy_batched: Callable[[Tensor], bool] = torch._C._functorch.is_legacy_batchedtensor
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._contract.arguments import Options, Tensors
+from .._contract.arguments import AXES, Options, Tensors
 from .._contract.errors import UnsupportedError
 from .._contract.layout import dense_strides
 from .._contract.validation import reject
@@ -19,7 +19,8 @@ from .._contract.validation import reject
 Axes = dict[str, int]  # Where a tensor has its "batch" and its "heads", if it differs along them.
 
 _OF_KEYS = ("k", "v", "k_scale", "v_scale")
-_BY_KEY_HEAD = (*_OF_KEYS, "kv_indices")
+_BY_KEY_HEAD = (*_OF_KEYS, *(name for name, axes in AXES.items() if "Hkv" in axes))
+_CUTS = {"B": "batch", "H": "heads", "Hkv": "heads"}
 
 
 def on_shards(
@@ -66,12 +67,10 @@ def _axes(t: Tensors, options: Options) -> dict[str, Axes]:
         "q": {"heads": -2} if packed else dense,
         "lse": {"heads": -2} if packed else {"batch": -3, "heads": -2},
         **dict.fromkeys(_OF_KEYS, keys if t.block_table is None else {"heads": keys["heads"]}),
-        **{name: {"batch": -4, "heads": -3} for name in ("mask", "block_mask", "bias", "kv_indices")},
-        **{name: {"batch": -1} for name in ("q_offset", "kv_starts", "kv_lens")},
-        **{name: {} for name in ("cu_seqlens_q", "cu_seqlens_k")},
-        "alibi_slopes": {"batch": -2, "heads": -1},
-        "sinks": {"heads": -1},
-        "block_table": {"batch": -2},
+        **{
+            name: {_CUTS[axis]: place - len(axes) for place, axis in enumerate(axes) if axis in _CUTS}
+            for name, axes in AXES.items()
+        },
     }
 
 
