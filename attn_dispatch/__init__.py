@@ -19,6 +19,7 @@ from ._integrations.transformers import register_transformers
 from ._ops.append import append_kv
 from ._ops.merge import merge_attention
 from ._ops.quantize import quantize_kv
+from ._ops.select import select_keys
 from ._ops.weights import attention_weights
 from ._selection.backend import Backend
 from ._selection.config import Config
@@ -51,6 +52,7 @@ __all__ = [
     "register_backend",
     "register_transformers",
     "scaled_dot_product_attention",
+    "select_keys",
     "stats",
 ]
 

@@ -15,6 +15,7 @@ from .._contract.device import Device
 from .._contract.errors import ConfigError, UnsupportedError, unknown_word
 from .._contract.kinds import FLOAT_DTYPES
 from .._contract.layout import Form
+from .._contract.select import Indexer, Selection
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +139,14 @@ class AppendPlan(ABC):
         """
 
 
+class SelectPlan(ABC):
+    """A selection of keys, made ready as a Plan is."""
+
+    @abstractmethod
+    def run(self, tensors: Indexer) -> Tensor:
+        """Take the tensors in the caller's layout, and return the lists."""
+
+
 class Chunk(ABC):
     """Some queries' attention, in operations that autograd can differentiate any number of times."""
 
@@ -208,6 +217,10 @@ class Backend(ABC):
 
     def prepare_append(self, device: Device, tensors: Append, step: Step | None) -> AppendPlan | None:
         """Return a kernel that writes into a cache, if it has one for these tensors in canonical layout."""
+        return None
+
+    def prepare_select(self, device: Device, tensors: Indexer, selection: Selection) -> SelectPlan | None:
+        """Return kernels for select_keys(), if it has them for these tensors in the caller's layout."""
         return None
 
     Call: TypeAlias = Call
