@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attn_dispatch._execution.schema import NAMES
 from attn_dispatch._integrations.transformers import forward, masks, packing
+from attn_dispatch._torch.schema import NAMES
 
 from .models import (
     LENGTHS,

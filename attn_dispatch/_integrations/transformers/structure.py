@@ -186,6 +186,6 @@ def _look_for_uses(context: Any) -> None:
     )
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator, misc, unused-ignore]
 def _found_no_use() -> bool:
     return bool(_finding.unused)
