@@ -28,9 +28,6 @@ from .kinds import (
     one_of,
 )
 
-# sageattn's precision: "8bit", unless the user has set the setting.
-EIGHT_BIT_BY_DEFAULT = "8bit by default"
-
 
 class Argument(NamedTuple):
     meaning: str
@@ -126,7 +123,7 @@ class Keywords(TypedDict, total=False):
         "`mask_mod(b, h, p, j)` returns `True` where the key is visible", FUNCTION)]
     precision: Annotated[Literal["exact", "8bit"] | None, Argument(
         '`"8bit"` permits 8-bit products in a call that needs no gradient. If `None`, the setting decides',
-        one_of("'exact', '8bit' or None", "exact", "8bit", EIGHT_BIT_BY_DEFAULT), feature=None)]
+        one_of("'exact', '8bit' or None", "exact", "8bit"), feature=None)]
 
 
 class AllKeywords(Keywords, total=False):
@@ -198,24 +195,28 @@ for _name, _hint in get_type_hints(AllKeywords, include_extras=True).items():
     ARGUMENTS[_name] = _row._replace(feature=_name) if _row.feature == "" else _row
 AXES = {name: tuple(row.axes.split()) for name, row in ARGUMENTS.items() if row.axes}
 
-# After the scalars: what the caller's grad mode implies, and two wishes of our own integrations. Those are
-# deterministic results whatever the setting, and the output of a "bhsd" call as a contiguous (B, Sq, H, Dv).
-DEFAULT_OPTIONS = {name: row.default for name, row in ARGUMENTS.items() if row.scalar} | dict.fromkeys(
-    ("needs_grad", "needs_bias_grad", "deterministic", "by_token"), False
-)
-# A third wish, for batch invariance. It comes among the keywords, where it costs other calls nothing.
-DEFAULT_OPTIONS["batch_invariant"] = None
-INVARIANCE_WISH = "batch invariant"
-# The backward pass gets the caller's output and LSE, which may cover more keys than the call has.
-DEFAULT_OPTIONS["given_results"] = None
-DEFAULT_OPTIONS["block_size"] = None  # Only a call with a block_mask pays for the row's default.
-DEFAULT_OPTIONS["trained"] = None  # A bit for each captured tensor that needs a gradient, if any does.
-# Makes q_offset 0 if there are as many queries as keys. It is a flag, which describe() resolves, because a
-# traced graph does not know its sizes. Graphs from earlier releases lack it, and so keep their meaning.
-DEFAULT_OPTIONS["padded_if_square"] = None
-# A keyword of the drop-ins: line the last query up with the last valid key whatever the sizes.
-BOTTOM_RIGHT_WISH = "bottom right"
-DEFAULT_OPTIONS["settings"] = None  # In a graph, those of patch_model(), as JSON.
+# Options for our own integrations. They come among the keywords, with an underscore: `_by_token=True`.
+PRIVATE = {
+    "_deterministic": False,  # These two hold whatever the settings of their names.
+    "_batch_invariant": None,
+    "_prefers_8bit": None,  # As precision="8bit", unless the user has set the setting.
+    "_by_token": False,  # The output of a "bhsd" call is a contiguous (B, Sq, H, Dv).
+    "_bottom_right": None,  # The last query lines up with the last valid key, whatever the sizes.
+    "_given_results": None,  # Backward gets the caller's output and LSE, which may cover more keys.
+}
+DEFAULT_OPTIONS = {
+    **{name: row.default for name, row in ARGUMENTS.items() if row.scalar},
+    **{name[1:]: default for name, default in PRIVATE.items()},
+    "block_size": None,  # Only a call with a block_mask pays for the row's default.
+    # The core works out the rest.
+    "needs_grad": False,
+    "needs_bias_grad": False,
+    "trained": None,  # A bit for each captured tensor that needs a gradient, if any does.
+    # Makes q_offset 0 if there are as many queries as keys. describe() resolves it, because a traced graph
+    # does not know its sizes. Graphs from earlier releases lack it, and so keep their meaning.
+    "padded_if_square": None,
+    "settings": None,  # In a graph, those of patch_model(), as JSON.
+}
 
 
 def trained_names(bits: int | None) -> tuple[str, ...]:

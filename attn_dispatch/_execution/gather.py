@@ -8,15 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._contract import log
-from .._contract.arguments import (
-    ARGUMENTS,
-    BOTTOM_RIGHT_WISH,
-    CAPTURED,
-    DEFAULT_OPTIONS,
-    INVARIANCE_WISH,
-    Options,
-    Tensors,
-)
+from .._contract.arguments import ARGUMENTS, CAPTURED, DEFAULT_OPTIONS, PRIVATE, Options, Tensors
 from .._contract.autocast import any_autocast
 from .._contract.call import accumulator_dtype
 from .._contract.errors import unknown_word
@@ -31,9 +23,7 @@ _NO_TENSORS: dict[str, Any] = dict.fromkeys(Tensors._fields)
 new_tuple: Any = tuple.__new__  # A named tuple's own constructor is Python code, and several times slower.
 
 
-def gather(
-    q: Any, k: Any, v: Any, given: Mapping[str, Any], deterministic: bool = False, by_token: bool = False
-) -> tuple[Tensors, Options]:
+def gather(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> tuple[Tensors, Options]:
     """A tensor that needs no change stays the same object. What is malformed is left for validate()."""
     traced = is_compiling()
     if traced or any_autocast():
@@ -43,13 +33,12 @@ def gather(
     if not traced:
         q, k, v = materialized(q), materialized(k), materialized(v)
     tensors = {"q": q, "k": k, "v": v}
-    options = {**DEFAULT_OPTIONS, "deterministic": deterministic, "by_token": by_token}
+    options = {**DEFAULT_OPTIONS}
     for name, value in given.items():
         if name not in ARGUMENTS:
-            if name == INVARIANCE_WISH:
-                options["batch_invariant"] = True
-            elif name != BOTTOM_RIGHT_WISH:
+            if name not in PRIVATE:
                 raise TypeError(f"attention(): {unknown_word('argument', name, ARGUMENTS)}")
+            options[name[1:]] = value
             continue
         argument = ARGUMENTS[name]
         if argument.scalar is not None:
@@ -67,7 +56,7 @@ def gather(
         if not isinstance(q, Tensor):
             reject("q", type(q).__name__, "a tensor")
         tensors.update(trace(options, tensors, traced))
-    if "kv_lens" in tensors and BOTTOM_RIGHT_WISH not in given and _may_be_padded(tensors, options):
+    if "kv_lens" in tensors and not options["bottom_right"] and _may_be_padded(tensors, options):
         options["padded_if_square"] = True
 
     for name, tensor in list(tensors.items()):

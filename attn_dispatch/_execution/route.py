@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from .._contract import log
-from .._contract.arguments import ARGUMENTS, EIGHT_BIT_BY_DEFAULT, Gradients, Options, Tensors
+from .._contract.arguments import ARGUMENTS, Gradients, Options, Tensors
 from .._contract.autocast import any_autocast
 from .._contract.call import Call, describe, with_lengths
 from .._contract.device import describe_device
@@ -50,8 +50,7 @@ def select(tensors: Tensors, options: Options, config: Config) -> tuple[Call, Te
     validate(tensors, options)
     tensors = canonical(_without_out(tensors), options)
     forced = forced_backend(options.backend, config)
-    if options.precision == EIGHT_BIT_BY_DEFAULT:
-        options = options._replace(precision=None if "precision" in config.model_fields_set else "8bit")
+    in_8_bits = options.prefers_8bit and "precision" not in config.model_fields_set
     call = describe(
         tensors,
         options,
@@ -61,7 +60,7 @@ def select(tensors: Tensors, options: Options, config: Config) -> tuple[Call, Te
         or torch.are_deterministic_algorithms_enabled(),
         allow_flash=forced is not None or not config.no_flash_attn,
         batch_invariant=options.batch_invariant or config.batch_invariant,
-        precision=config.precision,
+        precision="8bit" if in_8_bits else config.precision,
     )
     return call, tensors, Selection(call, tensors, config, forced)
 

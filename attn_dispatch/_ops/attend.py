@@ -43,15 +43,8 @@ _grad_is_enabled = torch.is_grad_enabled
 _jit_is_tracing = torch._C._is_tracing
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    given: Mapping[str, Any],
-    deterministic: bool = False,
-    by_token: bool = False,
-) -> Any:
-    """Do attention()'s work, given its keyword arguments. The last two are fields of Options."""
+def attend(q: Tensor, k: Tensor, v: Tensor, given: Mapping[str, Any]) -> Any:
+    """Do attention()'s work, given its keyword arguments."""
     if (
         is_compiling()
         or not (type(q) in _PLAIN_TENSORS and type(k) in _PLAIN_TENSORS and type(v) in _PLAIN_TENSORS)
@@ -60,7 +53,7 @@ def attend(
         or _jit_is_tracing()
         or forward_ad._current_level >= 0
     ):
-        return _through_operator(*gather(q, k, v, given, deterministic, by_token))
+        return _through_operator(*gather(q, k, v, given))
 
     # Most calls are like an earlier one that needed no gathering, and are known by their arguments as given.
     settings, given_tensors = active_number(), [q, k, v, *_ABSENT]
@@ -72,7 +65,7 @@ def attend(
         sizes = q.shape, q.stride(), k.shape, k.stride(), v.shape, v.stride()
         # fmt: off
         key = (
-            settings, deterministic, by_token, _deterministic_algorithms(),
+            settings, _deterministic_algorithms(),
             any_autocast() and _autocast_dtype(q),
             _grad_is_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad or None),
             q.dtype, q.device, q_address & LOW_BITS if q_address else None, q.is_neg(),
@@ -99,7 +92,7 @@ def attend(
         if options.dropout_p:
             tensors = _with_seed(tensors)
     else:
-        tensors, options = gather(q, k, v, given, deterministic, by_token)
+        tensors, options = gather(q, k, v, given)
         if q.is_meta:
             return _through_operator(tensors, options)
         unchanged = all(map(operator.is_, tensors, given_tensors))

@@ -28,7 +28,8 @@ _LATER = {
     "mask_mod": ", ".join(
         ["str? mask_mod=None", "int? trained=None", *(f"Tensor? {name}=None" for name in CAPTURED)]
     ),
-    "precision": "str? precision=None, bool? padded_if_square=None, str? settings=None",
+    "precision": "str? precision=None, bool? padded_if_square=None, str? settings=None, "
+    "bool? prefers_8bit=None",
 }
 
 

@@ -46,12 +46,7 @@ def acceptable(q: Tensor, k: Tensor, v: Tensor, accepted: tuple[torch.dtype, ...
 
 
 def attend_as_original(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    options: dict[str, Any],
-    deterministic: bool = False,
-    accepted: tuple[torch.dtype, ...] = HALVES,
+    q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], accepted: tuple[torch.dtype, ...] = HALVES
 ) -> Any:
     """attend(), for a library that takes q, k and v in any one of the `accepted` dtypes."""
     if under_autocast(q):
@@ -60,5 +55,5 @@ def attend_as_original(
         if not all(isinstance(x, Tensor) and x.dtype == dtype for x in (q, k, v)):
             q, k, v = acceptable(q, k, v, accepted)
             with torch.autocast(device, enabled=False):
-                return attend(q, k, v, options, deterministic)
-    return attend(q, k, v, options, deterministic)
+                return attend(q, k, v, options)
+    return attend(q, k, v, options)

@@ -221,5 +221,7 @@ def _attend(
     if probs and dropout_p:
         raise UnsupportedError("return_attn_probs with dropout: the probabilities are never stored")
     options["dropout_p"], options["return_lse"] = dropout_p, bool(probs)
-    results = attend_as_original(q, k, v, options, bool(deterministic))
+    if deterministic:
+        options["_deterministic"] = True
+    results = attend_as_original(q, k, v, options)
     return (results[0], results[1], q.new_empty(0)) if probs else results

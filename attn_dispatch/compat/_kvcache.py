@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .._contract.append import Append, Step, capacity_of
-from .._contract.arguments import BOTTOM_RIGHT_WISH, INVARIANCE_WISH
 from .._contract.call import accumulator_dtype
 from .._contract.kinds import INDEX_DTYPES
 from .._contract.loose import as_int
@@ -54,7 +53,7 @@ def flash_attn_with_kvcache(
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["kv_starts"], options["return_lse"] = cache_leftpad, return_softmax_lse
     if num_splits == 1:
-        options[INVARIANCE_WISH] = True
+        options["_batch_invariant"] = True
     rotary = rotary_cos, rotary_sin, bool(rotary_interleaved), queries_advance(causal, window_size)
     q, k_cache, v_cache = append_step(
         q, k_cache, v_cache, k, v, cache_seqlens, cache_batch_idx, block_table, rotary, options
@@ -143,7 +142,7 @@ def append_step(
         else:
             before = _lengths_before(t, length) if before is None else before
             q, lengths, q_offset = _step_in_torch(t, step, q, before)
-    options["kv_lens"], options["block_table"], options[BOTTOM_RIGHT_WISH] = lengths, block_table, True
+    options["kv_lens"], options["block_table"], options["_bottom_right"] = lengths, block_table, True
     if block_table is not None and added > 1:
         # A row's keys end at its first token without a page. Its queries keep their positions.
         options["q_offset"] = q_offset

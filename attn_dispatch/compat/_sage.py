@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._contract.arguments import EIGHT_BIT_BY_DEFAULT
 from .._contract.errors import UnsupportedError
 from .._contract.validation import reject
 from ._autocast import attend_as_original
@@ -68,7 +67,7 @@ def sageattn_by_kernel(q: Tensor, k: Tensor, v: Tensor, tensor_layout: str = "HN
 
 def _options(is_causal: bool, sm_scale: float | None, others: dict[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {"causal": "top_left" if is_causal else False, "scale": sm_scale}
-    options["precision"] = EIGHT_BIT_BY_DEFAULT
+    options["_prefers_8bit"] = True
     for name, value in others.items():
         if value is None or name in _WITHOUT_EFFECT:
             continue

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from .._contract.arguments import INVARIANCE_WISH
 from .._contract.validation import reject
 from .._ops.attend import attend
 from ._flash_attn import add_packing, described, score_options
@@ -49,5 +48,5 @@ def varlen_attn(
         options.update(block_table=block_table, cu_seqlens_k=None)
     options.update(kv_lens=seqused_k, return_lse=return_aux is not None and bool(return_aux.lse))
     if num_splits == 1:
-        options[INVARIANCE_WISH] = True
+        options["_batch_invariant"] = True
     return attend(query, key, value, options)

@@ -43,9 +43,9 @@ def calls(monkeypatch):
 
     seen, attend = [], forward.attend
 
-    def spy(q, k, v, options, **wishes):
+    def spy(q, k, v, options):
         seen.append({name: value for name, value in options.items() if value is not None})
-        return attend(q, k, v, options, **wishes)
+        return attend(q, k, v, options)
 
     monkeypatch.setattr(forward, "attend", spy)
     return seen

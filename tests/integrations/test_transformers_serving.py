@@ -28,9 +28,9 @@ def given(monkeypatch):
 
     names, attend = set(), forward.attend
 
-    def spy(q, k, v, options, **kwargs):
+    def spy(q, k, v, options):
         names.update(name for name, value in options.items() if value is not None)
-        return attend(q, k, v, options, **kwargs)
+        return attend(q, k, v, options)
 
     for module in (forward, batching):
         monkeypatch.setattr(module, "attend", spy)

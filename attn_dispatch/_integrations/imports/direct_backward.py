@@ -30,7 +30,6 @@ def direct_backward(
     out: Tensor,
     lse: Tensor,
     given: dict[str, Any],
-    deterministic: bool = False,
     accepted: tuple[torch.dtype, ...] = HALVES,
 ) -> list[Tensor]:
     """Return the gradients of q, k and v, which are "bshd" or packed. Grad mode must be off."""
@@ -39,8 +38,8 @@ def direct_backward(
     if under_autocast(q):
         q, k, v = acceptable(q, k, v, accepted)
         with torch.autocast(q.device.type, enabled=False):
-            return direct_backward(q, k, v, d_out, out, lse, given, deterministic)
-    tensors, options = gather(q, k, v, given, deterministic)
+            return direct_backward(q, k, v, d_out, out, lse, given)
+    tensors, options = gather(q, k, v, given)
     validate(tensors, options)
     check_results(q, v, d_out, out, lse)
     # A query that sees no key has an LSE of -inf here and +inf in flash-attn. Any finite one serves.

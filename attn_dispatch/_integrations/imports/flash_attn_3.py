@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._contract.arguments import INVARIANCE_WISH
 from ..._contract.validation import reject
 from ..._ops.merge import merge_attention
 from ...compat._flash_attn import score_options
@@ -158,7 +157,7 @@ def flash_attn_with_kvcache(
     options = score_options(softmax_scale, causal, window_size, softcap, None)
     options["kv_starts"], options["return_lse"] = cache_leftpad, return_softmax_lse
     if num_splits == 1:
-        options[INVARIANCE_WISH] = True
+        options["_batch_invariant"] = True
     advance = queries_advance(causal, window_size) or bool(attention_chunk)
     rotary = rotary_cos, rotary_sin, bool(rotary_interleaved), advance
     cache = Cache(cache_seqlens, page_table, cache_batch_idx, k, v, cu_seqlens_k_new, rotary, rotary_seqlens)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._contract.arguments import BOTTOM_RIGHT_WISH
 from ..._contract.errors import UnsupportedError
 from ..._contract.loose import as_int
 from ..._contract.validation import reject
@@ -47,7 +46,7 @@ def add_sequences(
             "flash_attn_interface: pass both cu_seqlens_q and cu_seqlens_k. Only a forward pass on a cache "
             "takes cu_seqlens_q alone"
         )
-    options["kv_lens"], options[BOTTOM_RIGHT_WISH] = seqused_k, True
+    options["kv_lens"], options["_bottom_right"] = seqused_k, True
 
 
 def use_cache(
@@ -151,9 +150,11 @@ def forward(
     deterministic: bool = False,
 ) -> Any:
     """Return the output and, if `options` ask for it, the LSE."""
+    if deterministic:
+        options["_deterministic"] = True
     eight_bit = isinstance(k, Tensor) and k.dtype == _FLOAT8
     if not (eight_bit or chunk or qv is not None or seqused_q is not None):
-        return attend_as_original(q, k, v, options, deterministic)
+        return attend_as_original(q, k, v, options)
     bounds = _checked_bounds(q, k, v, options)
     if qv is not None:
         if eight_bit:
@@ -175,9 +176,7 @@ def forward(
         else:  # A cache is read where it lies.
             options["k_scale"] = options["v_scale"] = 1.0
     unused = None if seqused_q is None else unused_queries(q, k, v, seqused_q, options)
-    results = attend_as_original(
-        q if unused is None else q.masked_fill(unused, 0), k, v, options, deterministic
-    )
+    results = attend_as_original(q if unused is None else q.masked_fill(unused, 0), k, v, options)
     out, lse = results if options["return_lse"] else (results, None)
     if of_values is not None:
         out = (out * of_values).to(out.dtype)

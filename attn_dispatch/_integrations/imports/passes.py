@@ -42,8 +42,8 @@ def backward_into(
     options: dict[str, Any],
 ) -> Tensor:
     """Write the gradients of q, k and v. `results` are the output's gradient, the output and the LSE."""
-    options["dropout_p"] = dropout_p
-    gradients = direct_backward(*inputs, *results, options, bool(deterministic))
+    options["dropout_p"], options["_deterministic"] = dropout_p, bool(deterministic)
+    gradients = direct_backward(*inputs, *results, options)
     for place, name in enumerate(("dq", "dk", "dv")):
         written(name, into[place], gradients[place])
     d_out, out, lse = results

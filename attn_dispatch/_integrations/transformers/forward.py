@@ -112,10 +112,11 @@ def attention_forward(
         options["bias"] = None if bias is None else _of_rank_4(bias)
     if s.mask_mod is not None:
         options["mask_mod"] = s.mask_mod
+    options["_by_token"] = True
     if sinks is None:
-        return attend(query, key, value, options, by_token=True), weights
+        return attend(query, key, value, options), weights
     # A sink for each query, (B, H, Sq, 1), leaves the keys this share of the probability.
-    out, lse = attend(query, key, value, options | {"return_lse": True}, by_token=True)
+    out, lse = attend(query, key, value, options | {"return_lse": True})
     share = (lse[..., None] - sinks).sigmoid()
     weights = None if weights is None else (weights * share).to(weights.dtype)
     return (out * share.transpose(1, 2)).to(out.dtype).contiguous(), weights
