@@ -23,7 +23,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # These need more variants of flash's wide kernels, which the mixes and tests/kernels/test_wide.py also reach.
-SLOW_ON_FLASH = re.compile(r"test_batch_invariance|test_kv_indices|-(d512|indices|batch_invariant)\b")
+SLOW_ON_FLASH = re.compile(r"test_batch_invariance|test_kv_indices|-(d512|indices|runs|batch_invariant)\b")
 # Each of these compiles kernels of its own, and their options overlap, so a third of them is enough.
 MANY_VARIANTS = re.compile(r"matches_float64|among_many")
 KEPT_GPU_BYTES = 2**29

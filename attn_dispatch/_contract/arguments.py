@@ -21,6 +21,7 @@ from .kinds import (
     INDICES,
     NAME,
     POSITION,
+    SIZE,
     WINDOW,
     Elements,
     Scalar,
@@ -124,6 +125,8 @@ class Keywords(TypedDict, total=False):
     precision: Annotated[Literal["exact", "8bit"] | None, Argument(
         '`"8bit"` permits 8-bit products in a call that needs no gradient. If `None`, the setting decides',
         one_of("'exact', '8bit' or None", "exact", "8bit"), feature=None)]
+    index_block: Annotated[int, Argument(
+        "Each entry `n` of `kv_indices` lists this many keys, from `n * index_block` on", SIZE, default=1)]
 
 
 class AllKeywords(Keywords, total=False):

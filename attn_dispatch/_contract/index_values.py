@@ -60,7 +60,7 @@ def check_index_values(t: Tensors, options: Options, hints: bool = True) -> None
     if t.block_table is not None and t.kv_lens is not None:
         _check_pages(t, options, read(t.block_table), read(t.kv_lens), q_lens)
     if t.kv_indices is not None:
-        _check_kv_indices(read(t.kv_indices), q_lens, capacity)
+        _check_kv_indices(read(t.kv_indices), q_lens, capacity, options.index_block)
 
 
 def sequence_lengths(name: str, boundaries: Indices, tokens: int) -> Indices:
@@ -101,18 +101,20 @@ def _check_pages(t: Tensors, options: Options, table: Indices, ends: Indices, q_
         require("shared_prefix", shared, shared == shared[:1], expected)
 
 
-def _check_kv_indices(indices: Indices, q_lens: Indices | int, capacity: Indices | int) -> None:
+def _check_kv_indices(indices: Indices, q_lens: Indices | int, capacity: Indices | int, run: int) -> None:
     if not isinstance(q_lens, int):
         indices = indices[0, :, : q_lens.sum()]  # Later tokens belong to no sequence.
         if not isinstance(capacity, int):
             capacity = capacity.repeat(q_lens)[:, None]
-    require_within("kv_indices", indices, -1, capacity - 1, "its sequence's last key")
+    unit = "key" if run == 1 else "run"
+    last = (capacity - 1) // min(run, 2**31 - 1)  # The lengths may be int32.
+    require_within("kv_indices", indices, -1, last, f"its sequence's last {unit}")
     ordered = np.sort(indices)
     repeats = (ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)
     if repeats.any():
         is_first = np.ones(indices.shape, bool)
         np.put_along_axis(is_first, np.argsort(indices, kind="stable")[..., 1:], ~repeats, -1)
-        require("kv_indices", indices, is_first, "no key twice in a query's list")
+        require("kv_indices", indices, is_first, f"no {unit} twice in a query's list")
 
 
 def require_within(name: str, values: Indices, low: int, high: Indices | int, meaning: str = "") -> None:

@@ -93,8 +93,11 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> tuple[Tensor
     return out.transpose(0, 1), lse
 
 
-def listed_keys(indices: Tensor, kv_len: int) -> Tensor:
-    """Turn each query's list of keys into a row of a mask. What is no key lands in a spare column."""
+def listed_keys(indices: Tensor, kv_len: int, run: int = 1) -> Tensor:
+    """Turn each query's list of keys, or runs, into a row of a mask. Other values land in a spare column."""
+    if run != 1:
+        runs = listed_keys(indices, (kv_len + run - 1) // run)
+        return runs.index_select(3, torch.arange(kv_len, device=indices.device) // run)
     columns = torch.where((indices >= 0) & (indices < kv_len), indices.long(), kv_len)
     blank = columns.new_zeros((*columns.shape[:3], kv_len + 1), dtype=torch.int32)
     return blank.scatter(3, columns, torch.ones_like(columns, dtype=torch.int32))[..., :-1] > 0
@@ -127,7 +130,8 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> tuple[Tensor,
     visible = (key >= per_row(options.get("kv_starts", 0))) & (key < end)
     valid, group = visible.transpose(2, 3), heads // max(int(k.shape[1]), 1)
     if "kv_indices" in options:
-        listed = listed_keys(options["kv_indices"], kv_len).expand(-1, k.shape[1], -1, -1)
+        listed = listed_keys(options["kv_indices"], kv_len, options.get("index_block", 1))
+        listed = listed.expand(-1, k.shape[1], -1, -1)
         valid = valid & listed.any(2)[..., None]
         visible = visible & listed.repeat_interleave(int(group), 1)
     k, v = (x.masked_fill(~valid, 0).repeat_interleave(int(group), 1) for x in (k, v))

@@ -79,6 +79,8 @@ def _check_dtypes(t: Tensors) -> None:
 def _check_combination(t: Tensors, options: Options) -> None:
     if options.causal == "top_left" and (options.q_offset is not None or t.q_offset is not None):
         reject("q_offset", "a value", "None with causal='top_left', which sets it to 0 (use causal=True)")
+    if t.kv_indices is None and options.index_block != 1:
+        reject("index_block", options.index_block, "1 without kv_indices")
     if t.block_table is not None:
         if t.kv_lens is None:
             reject("kv_lens", None, "a tensor, since block_table is given")

@@ -20,7 +20,7 @@ def _pairs(t: Tensors, options: Options) -> Any:
     """`t` is in canonical layout."""
     batch, heads, q_len, _ = t.q.shape
     if t.kv_indices is not None:
-        return batch * heads * q_len * t.kv_indices.shape[3]
+        return batch * heads * q_len * t.kv_indices.shape[3] * options.index_block
     kv_len = t.k.shape[2] * (1 if t.block_table is None else t.block_table.shape[1])
     if t.cu_seqlens_q is not None and t.cu_seqlens_k is not None and not (t.q.is_meta or is_fake(t.q)):
         return heads * int((t.cu_seqlens_q.diff().long() * t.cu_seqlens_k.diff()).sum())

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._contract.arguments import ARGUMENTS, CAPTURED, DEFAULT_OPTIONS, Options, Tensors, trained_names
+from .._contract.symbolic import is_known
 from .._execution.gather import new_tuple
 
 # Exported graphs hold these by position, so they stay as they are. Later arguments follow, with defaults.
@@ -30,6 +31,7 @@ _LATER = {
     ),
     "precision": "str? precision=None, bool? padded_if_square=None, str? settings=None, "
     "bool? prefers_8bit=None",
+    "index_block": "SymInt? index_block=None",
 }
 
 
@@ -66,6 +68,7 @@ def pack(tensors: Tensors, options: Options) -> list[Any]:
         "left": -1 if left is None else left,
         "right": -1 if right is None else right,
         "offset": 0 if options.causal == "top_left" else options.q_offset,
+        "index_block": None if is_known(options.index_block == 1) else options.index_block,
     }
     packed = [
         renamed[name] if name in renamed else getattr(options if name in _SCALAR_NAMES else tensors, name)
@@ -81,6 +84,8 @@ def _options(scalars: tuple[Any, ...]) -> Options:
     named["window"], named["q_offset"] = (named["left"], named["right"]), named["offset"]
     if named["block_q"] is not None:
         named["block_size"] = named["block_q"], named["block_k"]
+    if named["index_block"] is None:
+        named["index_block"] = 1
     return Options._make(map(named.get, Options._fields))
 
 

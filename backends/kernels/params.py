@@ -101,6 +101,7 @@ def variant_defines(call: Call, t: Tensors) -> Defines:
         ("ALIBI", t.alibi_slopes is not None),
         ("DROPOUT", call.dropout_p > 0),
         ("PAGED", t.block_table is not None),
+        ("INDEX_BLOCK", min(call.options.index_block, MAX_LENGTH)),
         ("MAY_HAVE_BOUNDS", True),
         ("EIGHT_BIT", 0),
         ("SCALES_SCORES", tiny_scale or not call.features.isdisjoint({"bias", "alibi", "score_mod"})),
@@ -140,6 +141,17 @@ def typed_strides(tensor: Tensor | None) -> bytes:
         return b""
     outer = tensor.stride(0) if tensor.dim() == 2 else 0
     return abi.TypedStrides(outer, tensor.stride(-1), DTYPE_CODES[tensor.dtype])
+
+
+def listed_keys(call: Call, t: Tensors) -> int:
+    """Return how many keys a query's list in kv_indices has room for."""
+    return 0 if t.kv_indices is None else int(t.kv_indices.shape[3] * call.options.index_block)
+
+
+def list_packer(lists: Tensor | None) -> abi.Packer:
+    """Return a function that packs `KeyLists`, given the address of kv_indices."""
+    length = 0 if lists is None else lists.shape[3]
+    return abi.packer("KeyLists", strides=score_strides(lists), length=length, dtype=_dtype_code(lists))
 
 
 def block_size(call: Call) -> tuple[int, int]:

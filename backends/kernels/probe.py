@@ -104,7 +104,9 @@ def _arguments(call: Call, t: Tensors, q_len: int, kv_len: int) -> Arguments:
     if t.sinks is not None:
         made["sinks"] = normal(heads).requires_grad_(call.training)
     if t.kv_indices is not None:  # Their least is -1, which is no key.
-        made["kv_indices"] = normal(batch, kv_heads, q_len, kv_len + 1).argsort()[..., :_LISTED_KEYS] - 1
+        made["index_block"] = run = call.options.index_block
+        order = normal(batch, kv_heads, q_len, ceil_div(kv_len, run) + 1).argsort()
+        made["kv_indices"] = order[..., : ceil_div(_LISTED_KEYS, run)] - 1
     if t.block_mask is not None:
         made["block_size"] = height, width = block_size(call)
         made["block_mask"] = normal(batch, 1, ceil_div(q_len, height), ceil_div(kv_len, width)) > -0.5

@@ -21,7 +21,7 @@ _SUPPORT = Support(
         *("causal", "window", "offset", "empty_rows", "q_offsets", "kv_starts", "kv_lens", "mask"),
         *("bias", "bias_grad", "softcap", "alibi", "sinks", "dropout", "nonpositive_scale"),
         *("packed", "paged", "int8", "float8", "gqa", "value_dim", "lse", "lse_grad", "deterministic"),
-        *("kv_indices", "block_mask", "batch_invariant"),
+        *("kv_indices", "index_block", "block_mask", "batch_invariant"),
         *("score_mod", "mask_mod", "captured_grad", "other_operations"),
     ),
     backward=True,

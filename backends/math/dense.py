@@ -85,7 +85,7 @@ def dense_chunks(span: Span) -> Iterator[DenseChunk]:
     t = span.tensors
     k, v = dense_keys(span, t.k, t.k_scale), dense_keys(span, t.v, t.v_scale)
     if t.kv_indices is not None:  # Masking the scores is not enough, since 0 * NaN is NaN.
-        unused = _absent_from(t.kv_indices[span.rows].flatten(2), span.keys)[..., None]
+        unused = _absent_from(span, t.kv_indices[span.rows].flatten(2), span.keys)[..., None]
         k, v = k.masked_fill(unused, 0), v.masked_fill(unused, 0)
     for queries, keys in chunks_of(span, may_gather=t.kv_indices is None):
         yield DenseChunk(span, queries, keys, k[:, :, keys], v[:, :, keys])
@@ -113,14 +113,18 @@ def unlisted(span: Span, queries: slice, keys: slice) -> Tensor | None:
     if (indices := span.tensors.kv_indices) is None:
         return None
     first = span.keys.start
-    return _absent_from(indices[span.rows, :, queries], slice(first + keys.start, first + keys.stop))
+    return _absent_from(span, indices[span.rows, :, queries], slice(first + keys.start, first + keys.stop))
 
 
-def _absent_from(lists: Tensor, keys: slice) -> Tensor:
-    # Indices outside this range of keys land in a spare column at either end.
-    columns = lists.long().clamp(keys.start - 1, keys.stop) - (keys.start - 1)
-    absent = lists.new_ones((*lists.shape[:-1], keys.stop - keys.start + 2), dtype=torch.bool)
-    return absent.scatter_(-1, columns, False)[..., 1:-1]
+def _absent_from(span: Span, lists: Tensor, keys: slice) -> Tensor:
+    # Runs outside this range of keys land in a spare column at either end.
+    run = span.call.options.index_block
+    before, after = keys.start // run - 1, -(-keys.stop // run)
+    absent = lists.new_ones((*lists.shape[:-1], after - before + 1), dtype=torch.bool)
+    absent.scatter_(-1, lists.long().clamp(before, after) - before, False)
+    if run == 1:
+        return absent[..., 1:-1]
+    return absent.index_select(-1, torch.arange(keys.start, keys.stop, device=lists.device) // run - before)
 
 
 def by_query_head(span: Span, tensor: Tensor) -> Tensor:

@@ -16,17 +16,23 @@ _COPY_COST = 32
 
 def gathers(span: Span, indices: Tensor) -> bool:
     """Tell whether copying each query's keys is less work than copying all keys once, and masking."""
-    group, (q_len, count) = span.call.heads // span.call.kv_heads, indices.shape[2:]
+    group, q_len = span.call.heads // span.call.kv_heads, indices.shape[2]
+    count: int = indices.shape[3] * span.call.options.index_block
     kv_len: int = span.keys.stop - span.keys.start
     return q_len * count * (group + _COPY_COST) < kv_len * (q_len * group + _COPY_COST)
 
 
 def listed_chunks(span: Span, indices: Tensor) -> Iterator["ListedChunk"]:
-    call, (q_len, count) = span.call, indices.shape[2:]
+    call, q_len, run = span.call, indices.shape[2], span.call.options.index_block
+    count = indices.shape[3] * run
     step = max(1, budget(span) // (count * (call.heads + call.kv_heads * (call.head_dim + call.value_dim))))
     for first in range(0, q_len, step):
         queries = slice(first, min(first + step, q_len))
-        yield ListedChunk(span, queries, indices[span.rows, :, queries].long())
+        listed = indices[span.rows, :, queries].long()
+        if run > 1:
+            starts = listed.clamp(-1, span.keys.stop)[..., None] * run  # A wrong index must not overflow.
+            listed = (starts + torch.arange(run, device=listed.device)).flatten(3)
+        yield ListedChunk(span, queries, listed)
 
 
 class ListedChunk:

@@ -223,7 +223,7 @@ struct SplitArguments {
 struct KeyLists {
   const void* indices;
   ScoreStrides strides;  // The head axis counts KV heads, and the key axis positions in a list.
-  int length, dtype;
+  int length, dtype;     // The length counts entries, each of which lists kIndexBlock keys.
 };
 
 // wide/ with many queries, lists of keys or batch_invariant

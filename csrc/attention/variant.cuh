@@ -46,6 +46,7 @@ constexpr bool kHasSoftcap = SOFTCAP;
 constexpr bool kHasAlibi = ALIBI;
 constexpr bool kHasDropout = DROPOUT;
 constexpr bool kPaged = PAGED;
+constexpr int kIndexBlock = INDEX_BLOCK;  // An entry of kv_indices lists a run of this many keys.
 constexpr bool kQuantized = KV_DTYPE != DTYPE;
 // False if the call has no index tensor but kv_lens. Only the shortest kernels are worth that variant.
 constexpr bool kMayHaveBounds = MAY_HAVE_BOUNDS;

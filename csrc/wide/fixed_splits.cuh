@@ -12,9 +12,9 @@ namespace ad {
 constexpr bool kInvariant = FIXED_SPLIT_KEYS > 0;
 constexpr int kFixedSplitKeys = kInvariant ? FIXED_SPLIT_KEYS : 1;
 
-// The keys of these queries, or the positions in their list.
+// The keys of these queries, or the positions in their list once its runs are expanded.
 DEVICE Span walk_of(const TiledArguments& tiled, const Sequence& sequence, Span queries) {
-  return LISTED ? Span{0, tiled.lists.length} : sequence.keys_of(queries);
+  return LISTED ? Span{0, tiled.lists.length * kIndexBlock} : sequence.keys_of(queries);
 }
 
 // A sequence's splits, numbered from the first that any of its queries reaches.

@@ -111,17 +111,26 @@ class RingFiller {
     return own_row() < kTileKeys && work_.walk.contains(first + own_row());
   }
 
+  // A position in the walk belongs to an entry of the list, and to one key of that entry's run.
+  static DEVICE int entry_at(int position) {
+    return kIndexBlock == 1 ? position : u32(position) / kIndexBlock;
+  }
+  static DEVICE int key_in_run(int run, int position) {
+    if constexpr (kIndexBlock == 1) return run;
+    return u32(run) <= kFar / kIndexBlock ? run * kIndexBlock + u32(position) % kIndexBlock : kNoKey;
+  }
+
   // It loads 32-bit words, whatever the dtype, so that nothing waits for them before look_ahead() does.
   DEVICE void read_entry(int first) {
     const KeyLists& lists = *work_.lists;
-    const i64 entry = list_ + (first + own_row()) * lists.strides.key;
+    const i64 entry = list_ + entry_at(first + own_row()) * lists.strides.key;
     const u32* word = static_cast<const u32*>(lists.indices) + (lists.dtype == kInt64 ? 2 * entry : entry);
     entry_ = load_or_zero<sizeof(u32)>(word, has_own_row(first));
     high_word_ = load_or_zero<sizeof(u32)>(word + 1, has_own_row(first) && lists.dtype == kInt64);
   }
 
   DEVICE void look_ahead() {
-    const int key = kListed ? entry_ : first_ + own_row();
+    const int key = kListed ? key_in_run(entry_, first_ + own_row()) : first_ + own_row();
     const bool valid = has_own_row(first_) && high_word_ == 0 && seen_.contains(key);
     key_ = valid ? key : kNoKey;
     place_ = unchecked_place(p_, work_.sequence, valid ? key : 0, valid);

@@ -69,6 +69,7 @@ CALLS = {
     ),
     "paged": lambda q, k: cache(q, k) | {"causal": True},
     "shared prefix": lambda q, k: sharing(cache(q, k), k - 4, 7),
+    "runs": lambda q, k: dense(q, k) | {"kv_indices": key_lists((3, 2, q, 2), -(-k // 2)), "index_block": 2},
     "listed": lambda q, k: dense(q, k) | {"kv_indices": key_lists((3, 2, q, q + 2), k)},
 }
 

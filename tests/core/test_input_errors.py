@@ -67,6 +67,8 @@ BAD = [
     (DENSE | INT8, "k_scale", "None", "int8"),
     (DENSE | INT8 | {"k_scale": zeros(8), "v_scale": zeros(1)}, "k_scale", "(8,)", "(2, 4, 10, 1)"),
     (DENSE | {"v_scale": zeros(1)}, "v_scale", "a tensor", "None"),
+    (DENSE | {"index_block": 4}, "index_block", "4", "1 without kv_indices"),
+    (DENSE | {"kv_indices": zeros(2, 1, 6, 3).int(), "index_block": 0}, "index_block", "0", "at least 1"),
     (DENSE | {"kv_indices": zeros(2, 1, 6, 3)}, "kv_indices", "bfloat16", "int32"),
     (DENSE | {"kv_indices": zeros(2, 6, 3).int()}, "kv_indices", "(2, 6, 3)", "(2, 1 or 4, 6, n)"),
     (DENSE | {"kv_indices": zeros(2, 2, 6, 3).int()}, "kv_indices", "(2, 2, 6, 3)", "(2, 1 or 4, 6, n)"),

@@ -257,14 +257,17 @@ def case(option_set, seed):
     if "out" in options:
         axes = rng.sample(range(arguments["q"].dim() - 1), arguments["q"].dim() - 1)
         arguments["out"] = blank_output(arguments, [*axes, len(axes)], gap=rng.choice([0, 8, 8, 3]))
-    if "indices" in options:
-        count, lists = rng.choice([1, 5, 16, 70, 200]), rng.choice([1, kv_heads])
+    if "indices" in options or "runs" in options:
+        count, lists, run = rng.choice([1, 5, 16, 70, 200]), rng.choice([1, kv_heads]), 1
+        if "runs" in options:
+            arguments["index_block"] = run = rng.choice([4, 7, 16, 64, 128])
+            count = -(-count // run)
         if "packed" in options:
             unowned = len(arguments["q"]) - sum(q_lens)
             sizes = zip([*q_lens, unowned], [*capacities, 0], strict=True)
-            indices = torch.cat([key_lists((lists, queries, count), keys) for queries, keys in sizes], 1)
+            indices = torch.cat([key_lists((lists, n, count), -(-keys // run)) for n, keys in sizes], 1)
         else:
-            indices = key_lists((batch, lists, q_len, count), kv_len)
+            indices = key_lists((batch, lists, q_len, count), -(-kv_len // run))
         arguments["kv_indices"] = indices.to(rng.choice([torch.int32, torch.int64]))
     if "blocks" in options:
         height, width = arguments["block_size"] = rng.choice(

@@ -39,10 +39,11 @@ OPTIONS = {
     "score_mod": {"score_mod"},
     "mask_mod": {"mask_mod"},
     "8bit": {"8bit"},
+    "runs": {"kv_indices", "index_block"},
 }
 # These take a call to code of its own, so other pairs must also meet without them.
 PROGRAMMABLE = ("blocks", "score_mod", "mask_mod")
-APART = ("indices", "batch_invariant", *PROGRAMMABLE)
+APART = ("indices", "runs", "batch_invariant", *PROGRAMMABLE)
 # A call has at most one option of each group.
 EXCLUSIVE = [
     {"causal", "top_left"},
@@ -51,6 +52,7 @@ EXCLUSIVE = [
     {"mask", "packed"},
     {"blocks", "packed"},
     {"int8", "float8"},
+    {"indices", "runs"},
 ]
 DTYPES = [BF16, F16, F32]
 DIMS = [32, 48, 64, 80, 128, 256]

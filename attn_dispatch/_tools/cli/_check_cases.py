@@ -74,6 +74,8 @@ def make_cases(device: torch.device, has_bfloat16: bool) -> dict[str, Case]:
         ),
         "float32": dense(f32, 64, 200, 200) | {"causal": True},
         "listed keys": dense(bf16, 64, 3, 1500, 2) | {"kv_indices": lists(2, 2, 3, keys=1500, count=70)},
+        "listed runs": dense(bf16, 128, 300, 300, 1)
+        | {"kv_indices": lists(2, 1, 300, keys=5, count=2), "index_block": 64, "causal": True},
         # Shorter calls are computed exactly.
         "8-bit products": inference(
             dense(bf16, 128, *((8192, 2048) if device.type == "cuda" else (70, 90)), 2)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ..._core import Call, Tensors
 from ...kernels import abi
 from ...kernels.occupancy import FLOAT_BYTES
-from ...kernels.params import DTYPE_CODES, MAX_DECODED_QUERIES, address, ceil_div, score_strides
+from ...kernels.params import MAX_DECODED_QUERIES, address, ceil_div, list_packer, listed_keys
 from ...kernels.schedule import MIB
 from ...kernels.split_kv import Geometry, Partials, Split, combine_runs, keys_in_reach, splits
 from .tiles import FIXED_SPLIT_KEYS, can_share_prefix, prefix_pays
@@ -87,9 +87,7 @@ class ByTiles(ByLengths):
         if self._invariant and split.num_splits > 1:  # A block saves each of its splits separately.
             split = split._replace(num_splits=_fixed_splits(call, t))
         self.partials = Partials(call, split, in_order=self._invariant)
-        lists = t.kv_indices
-        length, dtype = (0, 0) if lists is None else (lists.shape[3], DTYPE_CODES[lists.dtype])
-        self._pack_lists = abi.packer("KeyLists", strides=score_strides(lists), length=length, dtype=dtype)
+        self._pack_lists = list_packer(t.kv_indices)
 
     def arguments(self, t: Tensors, common: bytes) -> tuple[bytes, bytes]:
         packed = self._pack(common, self._pack_lists(address(t.kv_indices)))
@@ -108,7 +106,7 @@ def divisions(call: Call) -> list[str]:
 
 
 def _keys(call: Call, t: Tensors) -> int:
-    return keys_in_reach(call, call.q_len) if t.kv_indices is None else t.kv_indices.shape[3]
+    return keys_in_reach(call, call.q_len) if t.kv_indices is None else listed_keys(call, t)
 
 
 def _fixed_splits(call: Call, t: Tensors) -> int:

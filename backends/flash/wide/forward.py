@@ -7,7 +7,7 @@ from ...jit.compiler import Variant
 from ...kernels import abi
 from ...kernels.family import CACHES, GENERAL, Forward, Kernels, Shapes
 from ...kernels.functions import NO_FUNCTIONS
-from ...kernels.params import MAX_BLOCKS, MAX_LENGTH, variant_defines
+from ...kernels.params import MAX_BLOCKS, MAX_LENGTH, listed_keys, variant_defines
 from ...kernels.split_kv import COMBINE_THREADS, combine_variant
 from ..head_dims import WIDEST_HEAD, WIDEST_KEY, WIDEST_VALUE
 from . import tiles
@@ -32,7 +32,7 @@ class _Wide(Forward):
     def limits(cls, call: Call, t: Tensors) -> str | None:
         if call.value_dim > WIDEST_VALUE:
             return f"takes a value head dim up to {WIDEST_VALUE}, with keys up to {WIDEST_KEY}"
-        if t.kv_indices is not None and t.kv_indices.shape[3] > MAX_LENGTH:
+        if listed_keys(call, t) > MAX_LENGTH:
             return f"takes lists of up to {MAX_LENGTH} keys"
         too_many = 2 * call.heads * (call.out_shape[0] * call.out_shape[2] + call.batch) > MAX_BLOCKS
         return f"would need over {MAX_BLOCKS} blocks" if too_many else None
@@ -103,13 +103,13 @@ def _same_rows(shapes: Shapes) -> bool:
 
 class WideMma(_Wide):
     name = "wide/mma"
-    features = GENERAL | CACHES | {"kv_indices", "batch_invariant"}
+    features = GENERAL | CACHES | {"kv_indices", "index_block", "batch_invariant"}
     rows, tile = staticmethod(tiles.mma_rows), staticmethod(tiles.mma_tile)
 
 
 class WideWgmma(_Wide):
     name = "wide/wgmma"
-    features = GENERAL | {"paged", "kv_indices"}
+    features = GENERAL | {"paged", "kv_indices", "index_block"}
     rows, tile = staticmethod(lambda call, division: [tiles.WGMMA_ROWS]), staticmethod(tiles.wgmma_tile)
 
     @classmethod
