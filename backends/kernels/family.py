@@ -50,7 +50,7 @@ class Shapes(NamedTuple):
 
     @classmethod
     def of(cls, t: Tensors) -> "Shapes":
-        return cls(*[(x.shape, x.stride()) for x in t[:3]])  # type: ignore[union-attr]
+        return cls(*[(x.shape, x.stride()) for x in (t.q, t.k, t.v)])
 
 
 class Results(NamedTuple):

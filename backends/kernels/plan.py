@@ -82,7 +82,9 @@ class Program:
         passes = [family(call, t, config) for family, config in choices]
         self.forward: Forward = passes[0]
         self.backward: Backward | None = passes[1] if call.training else None
-        self.variants = self.forward.variants | (self.backward.variants if self.backward else {})
+        self.variants: dict[str, compiler.Variant] = self.forward.variants | (
+            self.backward.variants if self.backward else {}
+        )
         self.nibble_planes = 0  # Of the output's residual; see csrc/attention/saved.cuh.
         if self.backward and self.backward.reads_output and call.dtype.itemsize == 2:
             self.nibble_planes = 1 if keys_in_reach(call, 1) <= _ONE_NIBBLE_KEYS else 2

@@ -113,8 +113,11 @@ def forward_tiles(call: Call, *, fills_gpu: bool = False) -> list[ForwardTile]:
 
 
 def eight_bit_tiles(call: Call) -> list[ForwardTile]:
-    sizes = {"key_bytes": 1, "value_bytes": 1 if call.device.arch >= 89 else ELEMENT_BYTES}
-    table = {dim: [tile._replace(**sizes) for tile in tiles] for dim, tiles in EIGHT_BIT_FORWARD.items()}
+    value_bytes = 1 if call.device.arch >= 89 else ELEMENT_BYTES
+    table = {
+        dim: [tile._replace(key_bytes=1, value_bytes=value_bytes) for tile in tiles]
+        for dim, tiles in EIGHT_BIT_FORWARD.items()
+    }
     return _ranked(table, call, call.head_dim)
 
 
