@@ -153,3 +153,12 @@ def test_the_limits_admit_two_of_the_longest_rule_for_each_workload():
     text = render("", [Region("xformers", Condition(**when), (point,))], [])
     assert 2 * MOST_WORKLOADS * len(text.encode()) < MOST_BYTES
     assert within_limits(parse_toml(text)["rules"] * 2 * MOST_WORKLOADS)
+
+
+def test_force_is_not_misled_by_a_header_in_a_string(tune, output):
+    mine = '[["rules"]]  # Quoted.\nname = """\n[[rules]]\n\n\n"""\nprefer = ["math"]\n'
+    output.write_text(mine)
+    for _ in range(2):
+        tune("--force")
+    assert names(output) == ["[[rules]]\n\n\n", "measured 1"]
+    assert "# Quoted." in output.read_text()

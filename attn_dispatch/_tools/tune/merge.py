@@ -1,17 +1,17 @@
-"""Puts tuned rules into a settings file. It edits the text, so that the user's comments and layout stay."""
+"""Puts tuned rules into a settings file. The user's comments and layout stay."""
 
-import re
 import sys
 from pathlib import Path
+
+import tomlkit
+from tomlkit.items import AoT
 
 from ..._contract.device import Device
 from ..._contract.errors import ConfigError
 from ..._selection.config import FORMAT_VERSION, Config
-from ..._selection.limits import MOST_BYTES, parse_toml, read_toml
+from ..._selection.limits import MOST_BYTES, read_toml
 from ..._selection.rules import Rule
 from .rules_file import EVIDENCE, RUN_COMMENT, is_tuned
-
-_RULE_HEADER = re.compile(r"\s*\[\[\s*rules\s*\]\]")
 
 
 def is_settings_file(path: Path) -> bool:
@@ -24,27 +24,26 @@ def is_settings_file(path: Path) -> bool:
 
 def merged(old: str, new: str, device: Device) -> str:
     """Return `old` less the device's tuned rules, then `new`. Raise ValueError if more would change."""
-    lines, *rules = _sections(old)
-    for section in rules:
-        (rule,) = parse_toml("\n".join(section))["rules"]
-        if _is_replaced(rule, device):
-            section = [line for line in section if _is_comment(line) and not EVIDENCE.fullmatch(line)]
-        lines += section
-    kept = re.sub(r"\n{3,}", "\n\n", RUN_COMMENT.sub("", "\n".join([*lines, ""]))).strip()
+    settings = tomlkit.parse(old if old.endswith("\n") else f"{old}\n")
+    rules = settings.pop("rules", tomlkit.aot())
+    if not isinstance(rules, AoT) or settings.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        raise ValueError("the rules can't be joined")
+    # To tomlkit, the comment above a rule is the end of the part before it.
+    parts, replaced = [settings.as_string()], [_is_replaced(rule.unwrap(), device) for rule in rules]
+    for rule, is_replaced in zip(rules, replaced, strict=True):
+        if is_replaced:
+            parts[-1] = EVIDENCE.sub("", parts[-1])
+            lines = rule.as_string().splitlines(keepends=True)
+            parts.append("".join(line for line in lines if line.lstrip()[:1] in ("#", "")).lstrip())
+        else:
+            parts.append(tomlkit.dumps({"rules": AoT([rule], parsed=True)}))
+    kept = RUN_COMMENT.sub("", "".join(parts)).strip()
     if not kept:
         return new
     text = kept + "\n\n" + new.replace(f"format_version = {FORMAT_VERSION}\n\n", "", 1)
-
-    before, after = parse_toml(old), parse_toml(text)
-    others = [rule for rule in before.pop("rules", []) if not _is_replaced(rule, device)]
-    if (
-        after.pop("rules", []) != others + parse_toml(new).get("rules", [])
-        or after != before
-        or before.get("format_version", FORMAT_VERSION) != FORMAT_VERSION
-        or len(text.encode()) > MOST_BYTES
-    ):
-        raise ValueError("the rules can't be joined")
-    if others:
+    if len(text.encode()) > MOST_BYTES:
+        raise ValueError("the joined rules would be too large to read")
+    if not all(replaced):
         print("The file's other rules are kept, and come before the new ones.", file=sys.stderr)
     return text
 
@@ -54,20 +53,3 @@ def _is_replaced(rule: object, device: Device) -> bool:
         return is_tuned(Rule.model_validate(rule), device)
     except ValueError:  # It may name a plug-in that only the user's program registers.
         return False
-
-
-def _is_comment(line: str) -> bool:
-    return line.lstrip().startswith("#")
-
-
-def _sections(text: str) -> list[list[str]]:
-    """Split a file's lines before each rule. The comment just above a rule goes with it."""
-    sections: list[list[str]] = [[]]
-    for line in text.split("\n"):
-        if _RULE_HEADER.match(line):
-            last, above = sections[-1], []
-            while last and _is_comment(last[-1]):
-                above.append(last.pop())
-            sections.append(above[::-1])
-        sections[-1].append(line)
-    return sections

@@ -6,11 +6,13 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+import tomlkit
+
 from ..._contract.device import ARCHITECTURES, Device, absent_gpu
 from ..._contract.errors import clipped
 from ..._selection.config import FORMAT_VERSION
 from ..._selection.ranking import _table, table_name
-from ..._selection.rules import Range, Rule
+from ..._selection.rules import Rule
 from .regions import Region, gain
 
 _WIDTH = 110
@@ -20,10 +22,10 @@ _NO_WINNER = "No backend beat the default choice by the margin."
 _DEFAULT_ORDER = "The default order, for every other call."
 # How to tell the comments written here from a user's: those on the whole run, and those on one rule.
 RUN_COMMENT = re.compile(
-    rf"^# Written by `attn-dispatch tune`(?:.*\n#){{0,9}}?.*%\.\n|^# (?:{_NO_WINNER}|{_DEFAULT_ORDER})\n",
+    rf"^# Written by `attn-dispatch tune`(?:.*\n#){{0,9}}?.*%\.\n+|^# (?:{_NO_WINNER}|{_DEFAULT_ORDER})\n+",
     re.MULTILINE,
 )
-EVIDENCE = re.compile(r"# .*: [\d.]+ us, .*|# and \d+ more")
+EVIDENCE = re.compile(r"^# (?:.*: [\d.]+ us, .*|and \d+ more)\n(?=(?:#.*\n)*\Z)", re.MULTILINE)
 
 
 def closing_rules(device: Device) -> list[Rule]:
@@ -87,21 +89,13 @@ def _evidence(region: Region) -> str:
 
 
 def _rule(rule: Rule) -> str:
-    lines = ["[[rules]]", *([f"name = {json.dumps(rule.name)}"] if rule.name else [])]
-    for name, field in type(rule.when).model_fields.items():
-        if text := _value(getattr(rule.when, name)):
-            lines.append(f"when.{field.alias or name} = {text}")
-    return "\n".join([*lines, f"prefer = {_value(rule.prefer)}"])
-
-
-def _value(value: Range | tuple[str, ...] | str | None) -> str | None:
-    """Return TOML for a part of a rule, or None for one that restricts nothing."""
-    if isinstance(value, Range):
-        if value.min == value.max:
-            return str(value.min)
-        bounds = [f"{name} = {bound}" for name, bound in (("min", value.min), ("max", value.max)) if bound]
-        return f"{{ {', '.join(bounds)} }}" if bounds else None
-    text = json.dumps(value) if value else None
-    if text and len(text) > _WIDTH - len("when.features = "):
-        return f"[\n{textwrap.indent(textwrap.fill(text[1:-1] + ',', _WIDTH - 4), '    ')}\n]"
-    return text
+    table = tomlkit.table()
+    if rule.name:
+        table["name"] = rule.name
+    for name, value in rule.when.model_dump(by_alias=True, exclude_defaults=True).items():
+        if isinstance(value, dict):
+            bounds, value = value, tomlkit.inline_table()
+            value.update(bounds)
+        table.add(tomlkit.key(["when", name]), value)
+    table["prefer"] = rule.prefer
+    return f"[[rules]]\n{table.as_string()}".rstrip()
