@@ -57,7 +57,8 @@ _FAMILIES = {
     },
 }
 FAMILIES = list(_FAMILIES)
-_SPARSE = _FAMILIES["deepseek_v3"] | {"index_topk": 5, "index_head_dim": 32, "index_n_heads": 8}
+# With few heads, relu leaves several scores at exactly 0, and torch.topk breaks ties in no set order.
+_SPARSE = _FAMILIES["deepseek_v3"] | {"index_topk": 5, "index_head_dim": 32, "index_n_heads": 24}
 _FAMILIES |= {
     "deepseek_v32": _SPARSE,
     "glm_moe_dsa": _SPARSE | {"indexer_types": ["full", "shared"]},

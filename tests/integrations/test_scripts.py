@@ -104,6 +104,11 @@ def test_a_small_gpts_loss_tracks_sdpas(run):
     assert float(gap[1]) < 1
 
 
+def test_sparse_layers_benchmark(run):
+    pytest.importorskip("transformers", minversion="5.27")
+    assert run("benchmarks/sparse_layers.py", "--tiny").count(" ms") == 2
+
+
 def test_tangent_benchmark(run):
     assert run("benchmarks/tangent.py", "--length", "8").count("jvp") == 4
 

@@ -25,6 +25,7 @@ batching = pytest.importorskip("attn_dispatch._integrations.transformers.batchin
 def given(monkeypatch):
     """Collects the names of the arguments that attention() gets."""
     from attn_dispatch._integrations.transformers import forward  # It needs transformers.
+    from attn_dispatch._integrations.transformers.sparse import kind
 
     names, attend = set(), forward.attend
 
@@ -32,7 +33,7 @@ def given(monkeypatch):
         names.update(name for name, value in options.items() if value is not None)
         return attend(q, k, v, options)
 
-    for module in (forward, batching):
+    for module in (forward, batching, kind):
         monkeypatch.setattr(module, "attend", spy)
     return names
 

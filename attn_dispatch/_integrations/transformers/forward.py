@@ -12,6 +12,7 @@ from ..._ops.attend import attend
 from ..._ops.weights import attention_weights
 from .batching import attend_to_requests
 from .packing import packed_by_positions
+from .sparse.kind import Kind
 from .structure import LazyMask, Structure, structure_of
 
 # These, and whatever loaded models add.
@@ -39,6 +40,7 @@ def attention_forward(
     max_length_q: int | Tensor | None = None,
     max_length_k: int | Tensor | None = None,
     output_attentions: bool | None = None,
+    sparse: Kind | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Take (B, H, S, D) tensors, and return the output as (B, S, H, D) and, if asked, the weights."""
@@ -59,6 +61,14 @@ def attention_forward(
         }
         kwargs |= {"cu_seq_lens_k": cu_seq_lens_k, "max_length_k": max_length_k}
         return attend_to_requests(module, query, key, value, options, kwargs), None
+
+    # GPT-2, OPT, SAM and others don't pass `output_attentions` this far, so ask what is being recorded.
+    recorded = _active_collector.global_var if is_compiling() else _active_collector.get()
+    weighed = bool(output_attentions or (recorded and any(name.endswith("attentions") for name in recorded)))
+    if sparse is not None:
+        return sparse.attend(
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options, weighed
+        )
 
     batch, _, q_len, _ = query.shape
     k_batch, _, kv_len, _ = key.shape
@@ -97,11 +107,7 @@ def attention_forward(
         s = packed_by_positions(s, origin, kwargs.get("position_ids"), module, query)
     if indices is not None:
         s = _with_lists(s, indices[:, None] if indices.dim() == 3 else indices, query, key, options)
-    # GPT-2, OPT, SAM and others don't pass `output_attentions` this far, so ask what is being recorded.
-    recorded = _active_collector.global_var if is_compiling() else _active_collector.get()
-    weights = None
-    if output_attentions or (recorded and any(name.endswith("attentions") for name in recorded)):
-        weights = _weights(query, key, s, bias, options)
+    weights = _weights(query, key, s, bias, options) if weighed else None
     if s.cu_seqlens_q is not None:
         if bias is None and sinks is None and s.mask is None and s.kv_starts is None and s.kv_lens is None:
             return _packed(query, key, value, s, options), weights

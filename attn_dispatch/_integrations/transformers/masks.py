@@ -152,14 +152,19 @@ def _window_from_flags(causal: bool, bidirectional: bool, arguments: dict[str, A
 
 
 def _padding(attention_mask: Tensor | None, kv_length: int, kv_offset: int, tracing: bool) -> dict[str, Any]:
-    """Return the cheapest options that hide the padded keys. Outside a trace, this waits for the device."""
     if attention_mask is None:
         return {}
     padded: Any = hf.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     keys = padded[:, kv_offset : kv_offset + kv_length].bool()
+    return key_padding(keys, tracing, keys.device.type in BOUNDED_DEVICES)
+
+
+def key_padding(keys: Tensor, tracing: bool, bounded: bool) -> dict[str, Any]:
+    """Return the cheapest options that hide the padded keys. Outside a trace, this waits for the device."""
+    kv_length = keys.shape[1]
     if not tracing and keys.all():
         return {}
-    if not tracing and keys.device.type in BOUNDED_DEVICES:
+    if not tracing and bounded:
         begun = keys.cumsum(1) > 0
         starts = (~begun).sum(1, dtype=torch.int32)
         ends = starts + keys.sum(1, dtype=torch.int32)

@@ -13,6 +13,7 @@ from .batching import admit
 from .forward import REFUSED_ARGUMENTS, attention_forward
 from .layers import enter_in_tables
 from .masks import create_mask
+from .sparse.known import serve_sparse_layers
 
 NAME = "attn_dispatch"
 
@@ -52,6 +53,7 @@ def _vet(model: type) -> None:
     honoured = inspect.signature(attention_forward).parameters
     for namespace in users:
         enter_in_tables(namespace, NAME)
+        serve_sparse_layers(namespace, NAME)
         if eager := namespace.get("eager_attention_forward"):
             parameters = list(inspect.signature(eager).parameters.values())[5:]
             REFUSED_ARGUMENTS.update(

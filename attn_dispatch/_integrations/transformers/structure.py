@@ -34,16 +34,28 @@ class Structure(NamedTuple):
         """Do what _replace() does, which older Dynamo can't follow."""
         return Structure(**{name: getattr(self, name) for name in Structure._fields} | changes)
 
-    def visible(self, device: torch.device) -> Tensor:
-        """Spell the structure out as a boolean mask that broadcasts to (B, 1, Sq, Sk)."""
+    def positions(self, device: torch.device) -> Tensor:
+        """Return where the queries stand among the keys, in a shape that broadcasts to (B, 1, Sq, 1)."""
+        offset = (
+            self.q_offset[:, None, None, None] if isinstance(self.q_offset, Tensor) else self.q_offset or 0
+        )
+        return torch.arange(self.sizes[1], device=device)[:, None] + offset
+
+    def visible(self, device: torch.device, listed: Tensor | None = None) -> Tensor:
+        """Spell the structure out as a mask that broadcasts to (B, 1, Sq, Sk), or to the `listed` keys."""
         batch, q_len, kv_len = self.sizes
-        keys = torch.arange(kv_len, device=device)
-        seen = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device) if self.mask is None else self.mask
+        keys = torch.arange(kv_len, device=device) if listed is None else listed
+
+        def at_keys(x: Tensor) -> Tensor:
+            return x if listed is None else x.expand(batch, 1, q_len, kv_len).gather(3, listed)
+
+        seen = (
+            torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
+            if self.mask is None
+            else at_keys(self.mask)
+        )
         if self.q_offset is not None:
-            offset = (
-                self.q_offset[:, None, None, None] if isinstance(self.q_offset, Tensor) else self.q_offset
-            )
-            positions = torch.arange(q_len, device=device)[:, None] + offset
+            positions = self.positions(device)
             left, right = self.window or (None, None)
             right = 0 if self.causal else right
             if left is not None:
@@ -60,7 +72,7 @@ class Structure(NamedTuple):
         if self.cu_seqlens_q is not None and self.cu_seqlens_k is not None:
             of_query = _sequence_numbers(self.cu_seqlens_q, batch * q_len).view(batch, 1, q_len, 1)
             of_key = _sequence_numbers(self.cu_seqlens_k, batch * kv_len).view(batch, 1, 1, kv_len)
-            seen = seen & (of_query == of_key)
+            seen = seen & (of_query == at_keys(of_key))
         return seen
 
     def without_function(self, device: torch.device) -> "Structure":
