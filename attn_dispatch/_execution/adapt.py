@@ -97,6 +97,9 @@ class Adapted(Plan):
         out, lse, saved = self._inner.forward(self.adapter.inputs(tensors))
         return _narrowed(out, self.adapter.given.value_dim), lse, saved
 
+    def merging_kv(self) -> Plan:
+        return Adapted(self.adapter, self._inner.merging_kv())
+
     def backward(
         self,
         tensors: Tensors,

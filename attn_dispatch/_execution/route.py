@@ -229,12 +229,13 @@ class Route:
         saved: Tensor | None,
         d_out: Tensor,
         d_lse: Tensor | None,
+        v_is_k: bool = False,
     ) -> Gradients:
         if not self.call.training:
             raise UnsupportedError(INFERENCE_ONLY)
         if any_autocast():
             with torch._C._DisableAutocast():
-                return self.backward(tensors, out, lse, saved, d_out, d_lse)
+                return self.backward(tensors, out, lse, saved, d_out, d_lse, v_is_k)
         packed, layout = self._packed, self.options.layout
         d_out, d_lse = materialized(d_out), None if d_lse is None else materialized(d_lse)
         if packed:
@@ -242,12 +243,13 @@ class Route:
         if self._permutes:
             tensors = canonical(tensors, self.options)
             out, d_out = [to_canonical(x, packed, self._out_layout) for x in (out, d_out)]
+        plan = self._plan.merging_kv() if v_is_k else self._plan
         try:
             if profiler._is_profiler_enabled:
                 with _profiled(f"attn_dispatch::{self.backend}_backward"):
-                    grads = self._plan.backward(tensors, out, lse, saved, d_out, d_lse)
+                    grads = plan.backward(tensors, out, lse, saved, d_out, d_lse)
             else:
-                grads = self._plan.backward(tensors, out, lse, saved, d_out, d_lse)
+                grads = plan.backward(tensors, out, lse, saved, d_out, d_lse)
         except Exception as error:
             if not faults.is_fatal(error):
                 faults.record(self.backend, self.call.kind, error, fall_back=False)

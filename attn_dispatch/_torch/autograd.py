@@ -21,6 +21,7 @@ class _Attention(torch.autograd.Function):
         # Autograd forbids in-place changes to a view that was made in here.
         out = out.detach() if out._is_view() else out
         ctx.save_for_backward(*map(saveable, present), out, lse, saved)
+        ctx.v_is_k = tensors.v is tensors.k
         ctx.set_materialize_grads(False)
         return (out, lse.contiguous().detach()) if route.options.return_lse and lse is not None else out
 
@@ -45,7 +46,7 @@ class _Attention(torch.autograd.Function):
         if layouts(present) != route.layouts:
             # A saved-tensor hook gave them back with other strides than the plan was made for.
             route = route_of(tensors, route.options, route.settings, route.backend)
-        grads = route.backward(tensors, out, lse, saved, d_out, d_lse)
+        grads = route.backward(tensors, out, lse, saved, d_out, d_lse, ctx.v_is_k)
         if grads.captured:
             return None, None, *map((grads._asdict() | grads.captured).get, route.present)
         return None, None, *[getattr(grads, name, None) for name in route.present]

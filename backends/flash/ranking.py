@@ -10,6 +10,7 @@ from ..kernels.params import MAX_DECODED_QUERIES, ceil_div
 from ..kernels.plan import with_bounds
 from . import decode, eight_bit, strips
 from .head_dims import WIDEST_HEAD, widest
+from .lists import ListBackward
 from .short.backward import ShortBackward, ShortBackwardByKeys
 from .short.blocks import LENGTHS, padded_length
 from .short.forward import ShortForward
@@ -188,3 +189,4 @@ BACKWARD = Ranking(
         Sm80Backward: None,
     }
 )
+LISTED_BACKWARD = Ranking({ListBackward: None})

@@ -61,6 +61,7 @@ class Results(NamedTuple):
     saved: bytes  # The packed `Saved`.
     d_out: Tensor
     d_lse: Tensor | None
+    merges_kv: bool  # See Plan.merging_kv().
 
 
 class Family(ABC):

@@ -4,6 +4,7 @@ A Program is all that was chosen, built and compiled. It is made for lengths tha
 serves many calls. A KernelPlan adds one call's exact lengths and strides, which is a little arithmetic.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -94,6 +95,8 @@ class Program:
 
 
 class KernelPlan(DirectPlan):
+    _merges_kv = False
+
     def __init__(self, call: Call, tensors: Tensors, load: Callable[[Call, Tensors], Program]) -> None:
         self._load, self._programs = load, dict[object, Program]()
         self._pack_inputs, self._pack_problem = input_packer(tensors), problem_packer(call, tensors)
@@ -105,6 +108,11 @@ class KernelPlan(DirectPlan):
         plan = object.__new__(KernelPlan)  # copy.copy takes several times as long.
         plan.__dict__ = self.__dict__.copy()
         plan._fit(call, tuple.__new__(Shapes, forms), out_strides, tensors)
+        return plan
+
+    def merging_kv(self) -> DirectPlan:
+        plan = copy.copy(self)
+        plan._merges_kv = True
         return plan
 
     def _fit(
@@ -178,6 +186,7 @@ class KernelPlan(DirectPlan):
         else:
             saved = saved.permute(1, 2, 0, 3).contiguous()
             packed = _pack_saved(saved.data_ptr(), STATISTICS, 0)
-        results = Results(out, lse.contiguous(), packed, d_out, None if d_lse is None else d_lse.contiguous())
+        d_lse = None if d_lse is None else d_lse.contiguous()
+        results = Results(out, lse.contiguous(), packed, d_out, d_lse, self._merges_kv)
         params = _pack_params(self._pack_inputs(tensors), self._problem)
         return program.backward.run(program.kernels, tensors, self._shapes, params, results)

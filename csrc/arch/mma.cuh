@@ -28,6 +28,20 @@ class SharedOperand {
   int row_, chunk_;
 };
 
+// A tile from one of its columns on.
+template <class Tile, class T = Element>
+struct TileSlice {
+  Tile tile;
+  int first_chunk;
+
+  DEVICE TileSlice(const Tile& whole, int first_column)
+      : tile(whole), first_chunk(first_column * sizeof(T) / kChunkBytes) {}
+
+  DEVICE u32 address(int row, int chunk, int row_step, int chunk_step) const {
+    return tile.address(row, first_chunk + chunk, row_step, chunk_step);
+  }
+};
+
 // The names read as in `left(a) * right_transposed(b)`. The argument is the result's first row or column.
 template <class Tile>
 DEVICE auto left(const Tile& tile, int first = 0) {

@@ -296,6 +296,40 @@ struct StripArguments {
   int blocks_per_tile;  // How many blocks of scores.cu share a tile of keys.
 };
 
+// The float32 sums of dK and dV; see lists/key_sums.cuh.
+struct KeySums {
+  float* data;
+  int width;    // Of a row.
+  bool merged;  // v is k, so dV is added to dK.
+};
+
+// lists/backward.cu
+struct ListArguments {
+  TiledArguments tiled;  // Its tiles are of an item's queries. It has no Outputs and no Split.
+  Gradients gradients;
+  KeySums sums;  // In a deterministic pass, a row for each of union_rows.
+  void *weights, *positions;  // The Workspace of lists/item.cuh.
+  int *entry_rows, *union_rows;
+  u32* counter;  // For dynamic scheduling, and starts at 0.
+  u32 first_item, items;
+  int entries;  // The length of a list, rounded up to whole tiles.
+};
+
+// lists/add_rows.cu
+struct AddRowsArguments {
+  KeySums sums;
+  const float* rows;    // One for each entry.
+  const int* sum_rows;  // In ascending order.
+  const i64* entries;   // In that same order.
+};
+
+// lists/finish.cu
+struct FinishListsArguments {
+  Gradients gradients;
+  KeySums sums;
+  u32 rows, heads, keys;
+};
+
 // sm80/backward_bias.cu and fp32/backward_bias.cu
 struct BiasArguments {
   BackwardArguments backward;

@@ -36,20 +36,6 @@ struct PartialScores {
 };
 static_assert(SHARED_BYTES >= Stage::kRingBytes + (kSlices > 1 ? kWarps * sizeof(PartialScores) : 0));
 
-// A tile from one of its columns on.
-template <class Tile>
-struct TileSlice {
-  Tile tile;
-  int first_chunk;
-
-  DEVICE TileSlice(const Tile& whole, int first_column)
-      : tile(whole), first_chunk(first_column * sizeof(KvElement) / kChunkBytes) {}
-
-  DEVICE u32 address(int row, int chunk, int row_step, int chunk_step) const {
-    return tile.address(row, first_chunk + chunk, row_step, chunk_step);
-  }
-};
-
 // With one team, its barrier's number is a constant, and the block holds no others.
 DEVICE int team_of(int warp) { return kSlices == kWarps ? 0 : warp / kSlices; }
 
@@ -115,8 +101,8 @@ DEVICE void attend(const WorkTile& work) {
     __syncthreads();
     filler.request(stage.previous());
     if (first_row >= work.rows()) continue;
-    const TileSlice k(stage.k(), slice * kSliceDepth);
-    const TileSlice v(stage.v(), slice * kSliceColumns);
+    const TileSlice<KeyTile, KvElement> k(stage.k(), slice * kSliceDepth);
+    const TileSlice<ValueTile, KvElement> v(stage.v(), slice * kSliceColumns);
 
     Scores scores = multiply_keys<kTileKeys>(q, k);
     sum_over_team(scores, warp);

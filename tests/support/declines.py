@@ -39,7 +39,9 @@ EXPECTED = {
     "flash": OUR_KERNELS
     | {
         "takes head dims up to 512": lambda call: call.training and call.head_dim > 512,
-        "does not support kv_indices": lambda call: call.training and "kv_indices" in call.features,
+        "lists/backward, does not support": lambda call: (
+            call.training and "kv_indices" in call.features and having("score_mod", "bias_grad")(call)
+        ),
         "too little shared memory": lambda call: (
             call.device.arch == 75 and call.head_dim + call.value_dim > 448
         ),

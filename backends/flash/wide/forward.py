@@ -14,8 +14,8 @@ from . import tiles
 from .divisions import DIVISIONS, divisions
 
 
-def _may_be_latent(call: Call) -> bool:
-    return not call.training and call.head_dim > WIDEST_HEAD and call.head_dim >= call.value_dim
+def may_be_latent(call: Call) -> bool:
+    return call.head_dim > WIDEST_HEAD and call.head_dim >= call.value_dim
 
 
 class _Wide(Forward):
@@ -43,7 +43,7 @@ class _Wide(Forward):
             for rows in cls.rows(call, division):
                 apart = cls.tile(call, t, division, rows, False)
                 if apart and (
-                    tile := cls.tile(call, t, division, rows, True) if _may_be_latent(call) else apart
+                    tile := cls.tile(call, t, division, rows, True) if may_be_latent(call) else apart
                 ):
                     for split in DIVISIONS[division].splits(call, t, tile.geometry):
                         yield KernelConfig(cls.name, tile, split)
@@ -52,7 +52,7 @@ class _Wide(Forward):
         _, tile, split = config
         division, invariant = DIVISIONS[tile.division], "batch_invariant" in call.features
         kernels = {"split": (tile, split)}
-        if _may_be_latent(call) and (apart := type(self).tile(call, t, tile.division, tile.rows, False)):
+        if may_be_latent(call) and (apart := type(self).tile(call, t, tile.division, tile.rows, False)):
             alike = (
                 x for x in division.splits(call, t, apart.geometry) if x.combine_runs == split.combine_runs
             )
@@ -87,8 +87,7 @@ class _Wide(Forward):
             )
 
     def run(self, loaded: Kernels, tensors: Tensors, shapes: Shapes, params: bytes, outputs: bytes) -> None:
-        is_view = tensors.k.data_ptr() == tensors.v.data_ptr() and _same_rows(shapes)
-        name = "latent" if is_view and "latent" in self._work else "split"
+        name = "latent" if "latent" in self._work and is_latent(tensors, shapes) else "split"
         work = self._work[name]
         _workspace, split = work.partials.allocate()
         main, combine = work.arguments(tensors, abi.SplitArguments(params, outputs, split))
@@ -96,9 +95,11 @@ class _Wide(Forward):
         work.partials.combine(loaded, combine)
 
 
-def _same_rows(shapes: Shapes) -> bool:
+def is_latent(t: Tensors, shapes: Shapes) -> bool:
     (sizes, k), v = shapes.k, shapes.v[1]
-    return k == v or all(sizes[axis] == 1 or k[axis] == v[axis] for axis in range(3))
+    return t.k.data_ptr() == t.v.data_ptr() and (
+        k == v or all(sizes[axis] == 1 or k[axis] == v[axis] for axis in range(3))
+    )
 
 
 class WideMma(_Wide):
