@@ -19,6 +19,7 @@ from attn_dispatch._contract.layout import (
 )
 from attn_dispatch._contract.locks import new_lock
 from attn_dispatch._contract.saved import STATISTICS, saved_form
+from attn_dispatch._contract.select import Indexer, Selection, lists_shape, select_in_chunks
 from attn_dispatch._contract.tolerance import judge
 from attn_dispatch._execution.gather import gather
 from attn_dispatch._selection.backend import (
@@ -28,6 +29,7 @@ from attn_dispatch._selection.backend import (
     DirectPlan,
     Kept,
     Plan,
+    SelectPlan,
     Support,
     TangentPlan,
 )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .arguments import Tensors
 from .call import accumulator_dtype
 from .layout import to_canonical
 
@@ -37,6 +38,10 @@ class Indexer(NamedTuple):
             weights=None if self.weights is None else to_canonical(self.weights[..., None], packed, layout),
         )
 
+    def for_attention(self) -> Tensors:
+        """Return the tensors of an attention call with the same sequences, whose values are its keys."""
+        return Tensors(v=self.k, **{name: x for name, x in self._asdict().items() if name != "weights"})
+
 
 class Selection(NamedTuple):
     """The other arguments. A `fixed_offset` is a q_offset that is the same for every row."""
@@ -58,7 +63,7 @@ def lists_shape(t: Indexer, s: Selection) -> tuple[int, ...]:
     return shape[1:] if packed else shape
 
 
-def select_in_chunks(given: Indexer, s: Selection) -> Tensor:
+def select_in_chunks(given: Indexer, s: Selection, chunk: int = _CHUNK) -> Tensor:
     """Return the lists in rising order. Like `math`, this reads packed sequences' boundaries on the host."""
     t = given.canonical(s.layout)
     result = t.q.new_full(lists_shape(given, s), -1, dtype=torch.int32)
@@ -71,12 +76,12 @@ def select_in_chunks(given: Indexer, s: Selection) -> Tensor:
                 continue
             # Keys come in chunks too, so a step need only be large enough to keep its products efficient.
             per_query = max(lists.shape[1] * units, t.q.shape[1] * max(t.q.shape[3], 256))
-            queries = min(max(_CHUNK // per_query, 1), lists.shape[2])
-            rows = max(_CHUNK // (per_query * queries), 1)
+            queries = min(max(chunk // per_query, 1), lists.shape[2])
+            rows = max(chunk // (per_query * queries), 1)
             for row in range(0, lists.shape[0], rows):
                 some = _rows_of(part, slice(row, row + rows))
                 for first in range(0, lists.shape[2], queries):
-                    _select(some, s, first, lists[row : row + rows, :, first : first + queries])
+                    _select(some, s, first, lists[row : row + rows, :, first : first + queries], chunk)
     return result
 
 
@@ -143,7 +148,7 @@ def _scores(t: Indexer, q: Tensor, weights: Tensor | None, keys: slice) -> Tenso
     return scores.nan_to_num_(torch.inf, torch.inf, -torch.inf)
 
 
-def _select(t: Indexer, s: Selection, first: int, lists: Tensor) -> None:
+def _select(t: Indexer, s: Selection, first: int, lists: Tensor, chunk: int) -> None:
     """Write the lists of some queries, from the `first` on."""
     queries, dtype, run = slice(first, first + lists.shape[2]), accumulator_dtype(t.q.dtype), s.index_block
     start, end, limit = _visible_keys(t, s, queries)
@@ -152,7 +157,7 @@ def _select(t: Indexer, s: Selection, first: int, lists: Tensor) -> None:
     q = t.q[:, :, queries].to(dtype).contiguous()
     weights = None if t.weights is None else t.weights[:, :, queries].to(dtype)
     scores = q.new_full((*lists.shape[:3], -(-limit // run)), -torch.inf)
-    step = max(_CHUNK // (len(q) * max(q.shape[1] * q.shape[2], t.k.shape[1] * q.shape[3])), 1)
+    step = max(chunk // (len(q) * max(q.shape[1] * q.shape[2], t.k.shape[1] * q.shape[3])), 1)
     for key in range(0, limit, step):
         keys = slice(key, min(key + step, limit))
         places = torch.arange(keys.start, keys.stop, device=q.device)

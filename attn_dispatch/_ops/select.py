@@ -5,7 +5,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .._contract.arguments import Options, Tensors
+from .._contract import log
+from .._contract.arguments import Options
 from .._contract.device import describe_device
 from .._contract.index_values import are_checked, check_index_values
 from .._contract.kinds import FLOAT_DTYPES, FLOATS
@@ -18,7 +19,7 @@ from .._contract.validation import reject, validate
 from .._execution.adapt import canonical
 from .._execution.gather import gather
 from .._execution.route_cache import facts
-from .._selection import registry
+from .._selection import faults, registry
 from .._selection.backend import SelectPlan
 from .._selection.settings import active_number, get_config
 
@@ -148,16 +149,31 @@ def _run(t: Indexer, s: Selection) -> Tensor:
 
 def _check_values(t: Indexer, s: Selection) -> None:
     options = Options(layout=s.layout)
-    a = Tensors(v=t.k, **{name: x for name, x in t._asdict().items() if name != "weights"})
-    check_index_values(canonical(a, options), options, hints=False)
+    check_index_values(canonical(t.for_attention(), options), options, hints=False)
 
 
 def _prepare(t: Indexer, s: Selection) -> SelectPlan | None:
     config = get_config()
+    if (
+        s.size == 0
+        or t.q.numel() == 0
+        or t.k.numel() == 0
+        or (t.block_table is not None and t.block_table.numel() == 0)
+    ):
+        return None
     device = describe_device(t.q.device, config.arch)
     for name in registry.BUILT_IN if config.backend == "auto" else [config.backend]:
-        if name not in config.disable and (plan := registry.load(name).prepare_select(device, t, s)):
-            return plan
+        try:
+            if name not in config.disable and (plan := registry.load(name).prepare_select(device, t, s)):
+                return plan
+        except Exception as error:
+            if faults.is_fatal(error) or config.on_error == "raise" or config.backend != "auto":
+                raise
+            cause = faults.summary(error)
+            log.warn_once(
+                (name, cause),
+                f"backend {name!r} failed in select_keys(), so torch takes over. The cause: {cause}",
+            )
     return None
 
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import torch
 
-from .._core import Call, Device, Support, TangentPlan, Tensors
+from .._core import Call, Device, Indexer, Selection, SelectPlan, Support, TangentPlan, Tensors
 from ..kernels.backend import KernelBackend, Ranking
 from ..kernels.family import CACHES, GENERAL
-from . import eight_bit, ranking
+from . import eight_bit, ranking, select
 from .head_dims import WIDEST_HEAD, WIDEST_KEY
 from .sm80 import tangent
 
@@ -46,6 +46,11 @@ class FlashBackend(KernelBackend):
 
     def prepare_tangent(self, call: Call, tensors: Tensors) -> TangentPlan | None:
         return tangent.Sm80Tangent(self.name, call, tensors) if tangent.serves(call) else None
+
+    def prepare_select(self, device: Device, tensors: Indexer, selection: Selection) -> SelectPlan | None:
+        if device.arch < _SUPPORT.min_arch or tensors.q.dtype not in self.support(device).dtypes:
+            return None
+        return None if self.unavailable(device) else select.prepare(self.name, device, tensors, selection)
 
 
 BACKEND = FlashBackend()

@@ -6,6 +6,7 @@ That happens once, since the verdict is kept beside the kernels on disk.
 
 import dataclasses
 import hashlib
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from .probe import Arguments, described, probes
 TESTED = frozenset({90})
 # Of the tests' tolerance. A broken kernel is far outside it, and a false alarm costs a user the backend.
 _MARGIN = 2
-_PASSED = b"passed"
+PASSED = b"passed"
 
 _passed: set[tuple[Device, frozenset[Variant]]] = set()
 
@@ -41,24 +42,31 @@ class Trial(NamedTuple):
 
 def check(backend: str, program: Program, tensors: Tensors) -> None:
     """Raise WrongResultError if a program's kernels fail the check, or have failed it before."""
-    device = program.call.device
-    if device.real_arch in TESTED or (key := (device, frozenset(program.variants.values()))) in _passed:
+    variants = program.variants.values()
+    prove(backend, program.call.device, variants, tensors.q, lambda: _verdict(backend, program, tensors))
+
+
+def prove(
+    backend: str, device: Device, variants: Iterable[Variant], q: Tensor, trial: Callable[[], bytes]
+) -> None:
+    """Likewise for any kernels, given a trial that returns PASSED or says what is wrong."""
+    if device.real_arch in TESTED or (key := (device, frozenset(variants))) in _passed:
         return
     path = _verdict_path(*key)
     verdict = cache.read(path)
     if verdict is None:
-        if tensors.q.is_cuda and torch.cuda.is_current_stream_capturing():
+        if q.is_cuda and torch.cuda.is_current_stream_capturing():
             return
         # A new thread has none of the caller's modes, such as inference mode or a checkpoint's hooks.
         try:
             with ThreadPoolExecutor(1) as pool:
-                job = pool.submit(_verdict, backend, program, tensors)
+                job = pool.submit(trial)
         except RuntimeError:  # The interpreter is shutting down.
             return
         verdict = job.result()
         cache.write(path, verdict, warn=False)
         log.info(backend, "first-use check of %s: %s", _names(key[1]), verdict.decode())
-    if verdict != _PASSED:
+    if verdict != PASSED:
         raise WrongResultError(
             f"the kernels {_names(key[1])} gave a wrong result in their first-use check on {device}: "
             f"{verdict.decode()}. Please report this to attn-dispatch's maintainers, with the output of "
@@ -111,7 +119,7 @@ def _verdict(backend: str, program: Program, tensors: Tensors) -> bytes:
     """A program with a kernel for latent caches gets a second trial, whose values are a view of its keys."""
     arguments, call, tensors, _ = trial = trial_of(program, tensors)
     verdict = _try(backend, trial)
-    if verdict != _PASSED or "latent" not in program.variants:
+    if verdict != PASSED or "latent" not in program.variants:
         return verdict
     arguments = arguments | {"v": arguments["k"][..., : call.value_dim]}
     tensors = tensors._replace(v=tensors.k[..., : call.value_dim])
@@ -136,4 +144,4 @@ def _try(backend: str, trial: Trial) -> bytes:
     in_8_bits = choices[0].family.in_8_bits
     verdicts = judge({name: x.cpu() for name, x in results.items()}, arguments, d_out, None, in_8_bits)
     wrong = [f"{name} is {v}" for name, v in verdicts.items() if not v.error <= _MARGIN * v.allowed]
-    return "; ".join(wrong).encode() or _PASSED
+    return "; ".join(wrong).encode() or PASSED

@@ -160,7 +160,7 @@ def block_size(call: Call) -> tuple[int, int]:
     return min(queries, MAX_LENGTH + 1), min(keys, MAX_LENGTH + 1)
 
 
-def _divisor(value: int) -> bytes:
+def divisor(value: int) -> bytes:
     """Exact for every dividend below 2**31 (Granlund and Montgomery, 1994)."""
     shift = 31 + (value - 1).bit_length()
     return abi.Divisor(ceil_div(2**shift, value), shift)
@@ -196,8 +196,8 @@ def problem_packer(call: Call, t: Tensors) -> abi.Packer:
         scale=call.scale,
         softcap=call.softcap,
         scale_over_softcap=call.scale / call.softcap if call.softcap else 0,
-        block_queries=_divisor(block_queries),
-        block_keys=_divisor(block_keys),
+        block_queries=divisor(block_queries),
+        block_keys=divisor(block_keys),
         captured=functions.captured_axes(t),
     )
 
@@ -218,5 +218,5 @@ def pack_problem(pack: abi.Packer, call: Call, shapes: Shapes) -> bytes:
         window_right=_OPEN if call.right is None else call.right,
         k_rows=call.kv_len if paged else page_size,
         page_size=page_size,
-        page_keys=_divisor(page_size) if paged else b"",
+        page_keys=divisor(page_size) if paged else b"",
     )

@@ -89,6 +89,17 @@ DEVICE int least(int a, int b, int c) {
   return result;
 }
 
+// Unlike fmaxf, this returns a NaN if either is one.
+DEVICE float max_or_nan(float a, float b) {
+#if TARGET_ARCH >= 80
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
 DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -348,6 +348,35 @@ struct AppendArguments {
   AppendProblem problem;
 };
 
+// The sizes and options of select_keys(). Rows and bands are explained in select/rows.cuh.
+struct SelectProblem {
+  Strides weights;
+  i64 pitch;  // Between the rows of the workspace.
+  int count, local;
+  int stride, index_block;
+  int group;  // The rows that a query has in each band.
+  Divisor by_stride, by_index_block, by_group;
+  bool causal, has_offset;
+};
+
+// The rows whose scores the workspace holds.
+struct SelectChunk {
+  int first_band, bands, first_row, rows;
+};
+
+// select/scores.cu and select/top.cu
+struct SelectArguments {
+  Params params;
+  const void* weights;
+  u32* scores;
+  int* finalists;  // For each row and split of top.cu, `count` runs. Then as many scores.
+  int* lists;
+  SelectProblem select;
+  SelectChunk chunk;
+  int num_splits;
+  bool combines;  // top.cu chooses among the finalists.
+};
+
 // attention/classify.cu
 struct ClassifyArguments {
   const u8* mask;

@@ -134,6 +134,10 @@ class EmulatedBackend(attn_dispatch.Backend):
         with mock.patch.object(compiler, "load", _load):
             return self.real.prepare_append(self.gpu, tensors, step)
 
+    def prepare_select(self, device, tensors, selection):
+        with mock.patch.object(compiler, "load", _load), mock.patch.object(first_use, "prove"):
+            return self.real.prepare_select(self.gpu, tensors, selection)
+
 
 def _load(backend, gpu, variants, cache_dir):
     return [EmulatedKernel(variant, gpu) for variant in variants]

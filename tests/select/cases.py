@@ -5,6 +5,8 @@ import random
 
 import torch
 
+from attn_dispatch._contract.select import Indexer, Selection
+
 
 def brute_force(q, k, count, weights=None, index_block=1, stride=1, local=0, causal=False, **options):
     """Return the lists in rising order, from float64 scores."""
@@ -102,6 +104,18 @@ def draw(seed, heads=None, dim=8, dtype=torch.float32, most_queries=12, most_key
             if name in call and call[name].dim() == rank:
                 call[name] = call[name].transpose(1, 2).contiguous()
     return call
+
+
+def sorted_arguments(call):
+    """Return a call as backends get it."""
+    tensors = Indexer(**{name: x for name, x in call.items() if isinstance(x, torch.Tensor)})
+    offset = 0 if call.get("causal") == "top_left" else call.get("q_offset")
+    options = {name: x for name, x in call.items() if name in Selection._fields}
+    options |= {
+        "causal": bool(call.get("causal")),
+        "fixed_offset": offset if isinstance(offset, int) else None,
+    }
+    return tensors, Selection(call["count"], **options)
 
 
 def moved(call, device):

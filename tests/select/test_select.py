@@ -2,20 +2,24 @@ import pytest
 import torch
 
 from attn_dispatch import InputError, attention, select_keys
-from attn_dispatch._contract import select
+from attn_dispatch._contract.select import select_in_chunks
 
-from .cases import brute_force, draw, in_order, whole_numbers
+from .cases import brute_force, draw, in_order, sorted_arguments, whole_numbers
 
 
-@pytest.mark.parametrize("chunk", [2**22, 24])
-def test_random_calls_match_brute_force(chunk, monkeypatch):
-    monkeypatch.setattr(select, "_CHUNK", chunk)
-    for seed in range(150 if chunk > 100 else 30):
+def test_random_calls_match_brute_force():
+    for seed in range(150):
         call = draw(seed, dtype=[torch.float32, torch.bfloat16, torch.float64][seed % 3])
         lists = select_keys(**call)
         assert lists.dtype == torch.int32
         assert lists.is_contiguous()
         assert torch.equal(in_order(lists), brute_force(**call)), f"seed {seed}"
+
+
+def test_small_chunks_change_nothing():
+    for seed in range(30):
+        call = draw(seed)
+        assert torch.equal(select_in_chunks(*sorted_arguments(call), chunk=24), brute_force(**call)), seed
 
 
 def test_a_small_call_by_hand():

@@ -38,6 +38,7 @@ inline u64 count_arrival(u64* count) { return (*count)++; }
 
 inline int greatest(int a, int b, int c) { return greater(greater(a, b), c); }
 inline int least(int a, int b, int c) { return lesser(lesser(a, b), c); }
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float fast_tanh(float x) { return tanhf(x); }
 inline float to_float(Half x) { return machine::bit_cast<_Float16>(x); }
