@@ -1,6 +1,7 @@
-"""Which of flash's families is fastest for a call. Unless a comment says otherwise, an H100 was timed.
+"""The heuristics that choose the flash backend's kernel family for a call.
 
-A function here says why a family that supports a call should leave it to one further down its ranking.
+The rankings at the end pair each family with a function, which returns why a later family would be faster, or
+None. Thresholds were measured on an H100 unless a comment says otherwise.
 """
 
 from .._core import Call, Tensors, pinned_family
@@ -45,7 +46,7 @@ def _short_forward(call: Call, t: Tensors) -> str | None:
         return "would need another kernel as a cache grows"
     if call.group > 1 and max(2 * call.q_len, LENGTHS[1]) <= length:
         return "can't fill its tile with the heads of a group"
-    # With these options its largest blocks start sooner than Hopper's kernel, but lose over four waves.
+    # With these options and sizes it starts sooner than the sm90 kernel, but is slower beyond four waves.
     costly = sorted(call.features & {"gqa", "mask", "alibi"})
     if costly and length == _WELL_UNDER_A_TILE and widest(call) > 64 and _waves(call) > 4:
         return f"is no faster at this size with {' or '.join(costly)}"
@@ -65,7 +66,7 @@ def _short_backward_by_keys(call: Call, t: Tensors) -> str | None:
         return "is chosen at this length only for head dims up to 64"
     if min(call.q_len, call.kv_len) < 72:
         return "would work mostly on padding"
-    # At the greatest length an SM holds one block, so a second wave that is half empty costs the whole gain.
+    # At the longest padded length an SM holds one block, so a half-empty second wave cancels the gain.
     return (
         "is no faster on so few sequences"
         if padded_length(call) == LENGTHS[-1] and _waves(call) < 2
@@ -74,9 +75,9 @@ def _short_backward_by_keys(call: Call, t: Tensors) -> str | None:
 
 
 def _is_decoding(call: Call) -> bool:
-    """A short chunk of a long sequence counts too, since its tiles of queries can't fill the GPU.
+    """Tell whether the call has few queries, or is a prefill chunk too short to fill the GPU.
 
-    The decoding kernel computes at about a quarter of the others' rate, which limits that chunk's rows.
+    The decoding kernel has about a quarter of the other kernels' throughput, so only small chunks qualify.
     """
     if call.dropout_p:
         return False
@@ -94,7 +95,7 @@ def _decode(call: Call, t: Tensors) -> str | None:
 
 
 def _sm90_on_short_rows(call: Call, t: Tensors) -> str | None:
-    """On these the many small blocks of mma.sync are faster."""
+    """On short sequences with small heads, the mma.sync kernels' many small blocks are faster."""
     return _MOSTLY_EMPTY if call.q_len <= 64 and call.kv_len <= 320 and widest(call) <= 64 else None
 
 
@@ -110,7 +111,7 @@ def _sm90_forward(call: Call, t: Tensors) -> str | None:
             return "is slower with dropout on so small a call"
         reason = _sm90_on_short_rows(call, t)
         return reason if reason and sm90.packed_heads(call, t) == 1 else None
-    # Both this kernel and the decoding kernel are bound by their reads of the keys.
+    # Both this kernel and the decoding kernel are memory-bound here, so compare how often they read the keys.
     decode_reads = call.batch * decode.tiles_of_group(call)
     if sm90.copies_rows(t) and (few_queries or decode_reads <= call.batch):
         return "can't bring these keys through the TMA"
@@ -122,7 +123,7 @@ def _sm90_forward(call: Call, t: Tensors) -> str | None:
 
 
 def _wide_wgmma(call: Call, t: Tensors) -> str | None:
-    """Each warpgroup takes half of the values' columns, and no product hides the softmax."""
+    """This kernel gives each warpgroup half of V's columns, and does not overlap the softmax with a GEMM."""
     if wide.rows_sharing_keys(call, wide.prefix_pays(call)) <= 32 or call.value_dim <= 128:
         return "is for over 32 rows to a key, with value head dims over 128"
     return None
@@ -132,7 +133,8 @@ def _strips(call: Call, t: Tensors) -> str | None:
     queries, keys = (call.out_shape[0] * rows / call.batch for rows in (call.out_shape[2], call.k_rows))
     if min(queries, keys) <= strips.TILE // 2:
         return _MOSTLY_EMPTY
-    # Every sequence gets the workspace of the longest, so a strip of far shorter ones holds too little work.
+    # This family stores P and dS in a workspace in which every sequence gets the room of the longest. If most
+    # are far shorter, a launch has too little work.
     if strips.reach(call) * strips.TILE > 12 * queries:
         return "is slower where most sequences are far shorter than max_seqlen_q"
     return None
@@ -141,12 +143,12 @@ def _strips(call: Call, t: Tensors) -> str | None:
 def _8_bits_pay(call: Call) -> bool:
     tokens, sms = call.out_shape[0] * call.out_shape[2], call.device.multiprocessors
     queries = tokens / max(call.batch, 1)
-    keys = min(call.kv_len, queries * call.kv_len / max(call.q_len, 1))  # A packed call knows only bounds.
+    keys = min(call.kv_len, queries * call.kv_len / max(call.q_len, 1))  # Varlen lengths are upper bounds.
     seen = keys - min(queries, keys) / 2 if call.right == 0 else keys
     if call.left is not None and call.right is not None:
         seen = min(seen, call.left + call.right + 1)
-    # Sequences of 256 queries keep the workspace under the inputs' size. The other bounds but Hopper's are
-    # estimates, which suppose that 8 bits save a quarter of the time.
+    # From 256 queries on, the workspace is smaller than the inputs. The test for sm_90 below was measured.
+    # The other thresholds are estimates, which assume that 8 bits save a quarter of the time.
     if queries < 256 or seen < 1024:
         return False
     readers = queries * seen / keys * call.group  # The query rows that read each key.

@@ -1,4 +1,4 @@
-"""A backend whose kernels come in families, of which a ranking chooses one for each pass."""
+"""The base class of backends that choose a kernel family (family.py) for each pass of a call."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -24,7 +24,8 @@ from .dropout import kept
 from .params import size_refusals
 from .plan import Choice, KernelPlan, Program, with_bounds
 
-# Says why a family that supports a call is slower than one after it, in words that follow its name.
+# Returns why a later family should run a call that this one supports, or None. The reason is printed after
+# the family's name, as in "would work mostly on padding".
 Slower = Callable[[Call, Tensors], str | None]
 
 
@@ -36,6 +37,7 @@ class Ranking:
         self._slower = {family.name: slower for family, slower in families.items() if slower}
 
     def _ranked(self, call: Call, t: Tensors) -> Iterator[str]:
+        """Yield the families that can run the call, with those that have a reason to be slower last."""
         passed_over = []
         for name, family in self.families.items():
             if not family.supports(call, t):
@@ -61,7 +63,7 @@ class Ranking:
         return Choice(family, pinned_config(call, family.candidates(call, t)))
 
     def verdicts(self, call: Call, t: Tensors) -> dict[str, str | None]:
-        """Give the reason against each family before the chosen one."""
+        """Map the chosen family to None, and each family ahead of it to the reason why it was not chosen."""
         chosen, verdicts = pinned_family(call, self._ranked(call, t)), dict[str, str | None]()
         for name, family in self.families.items():
             if name == chosen:

@@ -1,6 +1,6 @@
-"""A family of kernels: one design, which says what it supports, lists its configs, and builds one.
+"""The base classes of kernel families. A family is one kernel design with all of its configs.
 
-No family knows another. Which is fastest for a call is the business of its backend's ranking.
+A family says only which calls it can run. Its backend's Ranking decides which family is fastest.
 """
 
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ from .._core import FEATURES, PERMISSIONS, Call, Form, Gradients, KernelConfig, 
 from ..jit.compiler import Variant
 from ..jit.driver import Kernel
 
-# Groups of features, of which each family lists its own.
+# Groups of the names in FEATURES, from which each family builds its `features`. "packed" means varlen.
 BOUNDS = frozenset({"kv_lens", "kv_starts", "q_offsets", "packed"})  # Tensors say which keys a row sees.
 MASKS = frozenset({"mask", "mask_mod", "block_mask"})
 FUNCTIONS = frozenset({"score_mod", "mask_mod", "block_mask", "captured_grad"})
@@ -37,7 +37,7 @@ BASIC = frozenset(
 )
 GENERAL = BASIC | FUNCTIONS | {"packed", "mask", "bias", "bias_grad", "sinks", "dropout"}
 
-# A family names each kernel that it needs, and gets them loaded under the same names.
+# The loaded kernels, under the same keys as in the family's `variants`.
 Kernels = Mapping[str, Kernel]
 
 
@@ -58,7 +58,7 @@ class Results(NamedTuple):
 
     out: Tensor
     lse: Tensor
-    saved: bytes  # The packed `Saved`.
+    saved: bytes  # The bytes of the C++ struct `Saved`.
     d_out: Tensor
     d_lse: Tensor | None
 
@@ -76,14 +76,14 @@ class Family(ABC):
 
     @classmethod
     def supports(cls, call: Call, t: Tensors) -> str | None:
-        """Say why it can't serve a call, in words that follow its name. Speed plays no part."""
+        """Return None if the family can run the call, or else a reason, like "does not support sinks"."""
         if missing := call.features - cls.features - PERMISSIONS:
             return f"does not support {' or '.join(FEATURES[name] for name in sorted(missing))}"
         return cls.limits(call, t)
 
     @classmethod
     def limits(cls, call: Call, t: Tensors) -> str | None:
-        """Likewise, for a call whose features it lists."""
+        """Return any reason, other than a missing feature, why the family can't run the call."""
         return None
 
     @classmethod
@@ -100,14 +100,14 @@ class Forward(Family):
 
     @abstractmethod
     def run(self, loaded: Kernels, tensors: Tensors, shapes: Shapes, params: bytes, outputs: bytes) -> None:
-        """Launch, given the packed `Params` and `Outputs`. Of the tensors, only the addresses count."""
+        """Launch, given the structs `Params` and `Outputs` as bytes. Use only the tensors' addresses."""
 
 
 class Backward(Family):
-    reads_output = True  # Whether it takes delta from `Results.out`, which ring attention replaces.
+    reads_output = True  # Whether delta = sum(O * dO) uses `Results.out`. Ring attention needs to know.
 
     @abstractmethod
     def run(
         self, loaded: Kernels, tensors: Tensors, shapes: Shapes, params: bytes, results: Results
     ) -> Gradients:
-        """Launch, given the packed `Params`."""
+        """Launch, given the struct `Params` as bytes."""

@@ -1,7 +1,7 @@
-"""A plan made of our own kernels, in two layers so that a new length costs little.
+"""Prepares a call's kernel launches, in two layers so that a new sequence length costs little.
 
-A Program is all that was chosen, built and compiled. It is made for lengths that are rounded up, and so
-serves many calls. A KernelPlan adds one call's exact lengths and strides, which is a little arithmetic.
+A Program holds the chosen configs and their compiled kernels. It is made for lengths that are rounded up, and
+so serves many calls. A KernelPlan adds one call's exact lengths and strides, which is cheap.
 """
 
 import math
@@ -34,11 +34,11 @@ _pack_params, _pack_outputs, _pack_saved = map(abi.positional, ("Params", "Outpu
 # Rounded lengths keep this many leading bits, so they grow by under an eighth.
 _LEADING_BITS = 4
 _TOKEN_MULTIPLE = 128
-# The error that rounding P leaves in a row of dS falls with the root of the row's length. Up to here it is
-# about as large as what four more bits of the output leave.
+# Up to this many keys, four bits of the output's residual are enough, since rounding P causes about as much
+# error in dS as dropping the other four. The error from P falls with the square root of the number of keys.
 _ONE_NIBBLE_KEYS = 2048
-_MOST_PROGRAMS = 1024  # That a plan keeps for its other lengths.
-# With these, a dense call's kernels have buffers or operands that follow the exact number of keys.
+_MOST_PROGRAMS = 1024  # The size of the cache that a plan shares with its resized copies.
+# With these features, the size of a buffer or operand depends on kv_len, so a dense call can't round it up.
 _SIZED_BY_KEYS = MASKS | {"bias", "int8", "float8", "paged"}
 
 
@@ -48,9 +48,9 @@ def _rounded(length: int) -> int:
 
 
 def _bounds(call: Call) -> tuple[int, int, int, int]:
-    """Return q_len, kv_len and the length axes of q and k, rounded up where they change from step to step."""
+    """Return q_len, kv_len and the length axes of q and k, rounded up for varlen and decoding calls."""
     q_len, kv_len, q_rows, k_rows = call.q_len, call.kv_len, call.out_shape[2], call.k_rows
-    if call.shared_prefix:  # Its kernel counts the tiles of the prefix from the exact number of tokens.
+    if call.shared_prefix:  # The kernel for a shared prefix needs the exact number of tokens.
         return q_len, kv_len, q_rows, k_rows
     if "packed" in call.features:
         q_len, q_rows = _rounded(q_len), _rounded(round_up(q_rows, _TOKEN_MULTIPLE))
@@ -62,7 +62,7 @@ def _bounds(call: Call) -> tuple[int, int, int, int]:
 
 
 def with_bounds(call: Call) -> Call:
-    """Return the call for which a Program is made."""
+    """Return a copy of the call with the rounded lengths for which its Program is made."""
     bounded, (batch, heads, _, dim) = call.copy(), call.out_shape
     bounded.q_len, bounded.kv_len, q_rows, bounded.k_rows = _bounds(call)
     bounded.out_shape = batch, heads, q_rows, dim
@@ -172,12 +172,12 @@ class KernelPlan(DirectPlan):
         program = self._program
         assert program.backward is not None
         assert self._saved is not None
-        if saved is None:  # The LSE comes from elsewhere. A row with no keys has -inf there.
+        if saved is None:  # The caller supplied only the LSE, which is -inf for a row with no keys.
             saved = torch.stack([torch.zeros_like(lse), (lse / math.log(2)).masked_fill(lse == -math.inf, 0)])
         if saved.shape == self._saved.shape:
             saved = with_strides(saved, self._saved.strides)
             packed = _pack_saved(saved.data_ptr(), saved.shape[0], program.nibble_planes)
-        else:
+        else:  # There are only the softmax statistics, and no residuals.
             saved = saved.permute(1, 2, 0, 3).contiguous()
             packed = _pack_saved(saved.data_ptr(), STATISTICS, 0)
         results = Results(out, lse.contiguous(), packed, d_out, None if d_lse is None else d_lse.contiguous())

@@ -2,9 +2,9 @@
 // output.
 //
 // The backward pass needs delta = sum(O * dO). If it took delta from the output as rounded to half precision,
-// the rows of dS would not sum to zero, and any offset that the keys share would multiply that error into dQ.
-// So the forward pass keeps the next eight bits of each output element, which we call its residual. They lie
-// in two planes of nibbles. Short rows keep only the upper one, since other errors then outweigh the lower.
+// the rows of dS would not sum to zero, and dQ = dS K would be off by that sum times the mean key. So the
+// forward pass keeps the next eight bits of each output element, which we call its residual. The upper and
+// lower nibbles are stored in separate arrays, or planes. A call with few keys saves only the upper plane.
 #pragma once
 
 #include "attention/sequence.cuh"
@@ -13,8 +13,8 @@ namespace ad {
 
 constexpr int kStatisticsPlanes = 2;
 
-// A residual is the byte of the float32 value's bits that follows the output's last bit. Read as a signed
-// number, it is the distance from the rounded value, whichever way that was rounded.
+// float16 drops 13 bits of a float32, and bfloat16 drops 16. The residual is the top eight of those. Read as
+// a signed number, it is the distance from the rounded value, whichever way that was rounded.
 constexpr int kResidualShift = kSame<Element, Half> ? 5 : 8;
 
 // The residuals of four values, from the lowest byte up.
@@ -26,7 +26,7 @@ DEVICE u32 residuals_of(float a, float b, float c, float d) {
   return __byte_perm(pair(a, b), pair(c, d), 0x6420);
 }
 
-// Turns the residuals of even and odd columns into their upper and lower nibbles, and back.
+// The residuals of eight adjacent columns, as one word of upper nibbles and one of lower nibbles.
 struct Nibbles {
   u32 upper = 0, lower = 0;
 
@@ -50,7 +50,7 @@ DEVICE u32 transpose_bytes(u32 word) {
   return __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 2), lane_index() & 2 ? 0x3276 : 0x5410);
 }
 
-// One head's rows of the saved tensor. They count along the length axis of q.
+// One head's part of the saved tensor. `row` indexes q's length axis, which in a varlen call has all tokens.
 class SavedRows {
  public:
   DEVICE SavedRows(const Saved& saved, const Problem& s, int batch, int head)
@@ -61,7 +61,7 @@ class SavedRows {
   DEVICE float& row_max(int row) const { return first_[row]; }
   DEVICE float& log2_sum(int row) const { return first_[rows_ + row]; }
 
-  // Those of the eight columns of one chunk. Where they were not saved, they change nothing.
+  // A chunk is eight columns. A lower nibble that was not saved reads as the middle of its range.
   DEVICE Nibbles load_residuals(int row, int chunk) const {
     constexpr u32 kMidpoints = 0x88888888;
     if (planes() == 0) return {};
@@ -75,8 +75,8 @@ class SavedRows {
     if (planes() > 1) reinterpret_cast<u8*>(nibbles(1, row))[column / 2] = both.lower;
   }
 
-  // Saves those of the first `rows` rows of a warp's accumulator. `first_column` is a multiple of 16 or,
-  // without kAligned, of 8. A lane stores 16 adjacent columns of every 64.
+  // Saves the residuals of the first `rows` rows of a warp's accumulator. `first_column` is a multiple of 16
+  // or, without kAligned, of 8. A lane stores 16 adjacent columns of every 64.
   template <bool kAligned = true, class Output>
   DEVICE void save_residuals(const Output& output, int first_row, int rows, int first_column = 0) const {
     if (planes() == 0) return;

@@ -1,4 +1,5 @@
-// The Hopper backward pass's shared memory, and the warps of its producer warpgroup.
+// The Hopper backward pass's shared memory, and the warps of its producer warpgroup. A work tile is one tile
+// of keys, and each of its steps takes one tile of queries.
 #pragma once
 
 #include "attention/mma_backward.cuh"
@@ -7,7 +8,7 @@
 
 namespace ad {
 
-// With wide heads, dK and dV of 64 keys fill both consumers' registers, so they split the head dim.
+// Over head dim 128, dK and dV of 64 keys need both consumers' registers, so each takes half the head dim.
 constexpr int kHeadDimSplits = HEAD_DIM_SPLITS;
 constexpr int kBlockKeys = kConsumers * kWarpgroupRows / kHeadDimSplits;
 constexpr int kStages = STAGES, kKeyStages = KEY_STAGES;
@@ -16,7 +17,7 @@ constexpr int kSemaphoreWarps = kOrderedDq ? kStages : 0;
 static_assert(kSemaphoreWarps < kWarpgroupThreads / kWarpSize);
 // Whether each step computes the previous step's dQ. A work tile's first step then computes one and drops it.
 constexpr bool kDefersDq = DEFER_DQ;
-constexpr int kWeightBuffers = kDefersDq ? 3 : 2;
+constexpr int kWeightBuffers = kDefersDq ? 3 : 2;  // The shared-memory buffers for dS, and as many for any P.
 static_assert(kConsumers == 2 && !(kDefersDq && kHeadDimSplits > 1));
 
 using Walk = Either<kOrderedDq, OrderedQueryWalk<kBlockKeys>, QueryWalk<kBlockKeys>>;
@@ -24,21 +25,21 @@ using Walk = Either<kOrderedDq, OrderedQueryWalk<kBlockKeys>, QueryWalk<kBlockKe
 struct WorkTile {
   // Consumers release K and V before they store the gradients, so the producer can be one more tile ahead.
   static constexpr int kSlots = kKeyStages + 1;
-  enum State { kBusy, kUnseen, kEnd };
+  enum State { kBusy, kUnseen, kEnd };  // With kUnseen no query sees these keys, and dK and dV are zero.
 
   Sequence sequence;
   int head, first_key;
   State state;
 };
 
-// Reads of shared memory queue behind the atomic adds, so a step's metadata fits in one 16-byte read.
+// Reads of shared memory queue behind dQ's atomic adds, so a step's metadata fits in one 16-byte read.
 struct alignas(16) StepInfo {
   TileInfo tile;  // Its number() is the query head.
-  int rows;       // The sequence's queries from this tile on.
-  u32 sums;       // The query_index() of the tile's first row.
+  int rows;       // How many queries the sequence has from this tile on.
+  u32 sums;       // The tile's first row in the float32 accumulator of dQ.
 };
 
-// In a deterministic pass, a step's semaphore and the count that it waits for.
+// In a deterministic pass, a step adds to dQ once the semaphore of `query_tile` has reached `number`.
 struct Turn {
   u32 query_tile, number;
 };
@@ -57,12 +58,12 @@ struct Shared {
   OutputTile d_out{q[kStages].base};
   BiasTile bias{{d_out[kStages].base}};
   WeightTile d_scores{bias[kStages].base};
-  WeightTile weights{d_scores[kWeightBuffers].base};  // Only if the head dim is split.
+  WeightTile weights{d_scores[kWeightBuffers].base};  // P, only if the head dim is split.
   u32 terms = weights[kHeadDimSplits > 1 ? kWeightBuffers : 0].base;
   u32 barriers = terms + kStages * sizeof(RowTerms);
   Ring<kKeyStages> key_ring{barriers};
   Ring<kStages> query_ring{barriers + Ring<kKeyStages>::kBytes};
-  // Full once it is the block's turn at a step's dQ, and empty once the consumers have added to that.
+  // A stage is full once the block may add to that step's tile of dQ, and empty once the consumers have.
   Ring<kStages> turn_ring{barriers + kTurnRingAt};
 
   static constexpr int kStepBytes =
@@ -111,7 +112,7 @@ class Producer {
       const Walk::KeyWork work(p_, schedule, scheduler.current());
       if (work.rows() > 0) load_work_tile(work);
     }
-    // With pdl_launch_dependents() here, the next kernel's blocks would crowd onto the first idle SMs.
+    // Dependent kernels are not launched early (PDL), as their blocks would crowd onto the first idle SMs.
     shared_.key_ring.wait_empty();
     if (elect_one()) {
       shared_.work_tile(slot_).state = WorkTile::kEnd;
@@ -157,7 +158,7 @@ class Producer {
     while (walk.has(step)) step = load_queries(work, walk, step);
   }
 
-  // Returns the next step.
+  // Loads a step's Q, dO, bias and row terms (softmax statistics and delta), and returns the next step.
   DEVICE Walk::Step load_queries(const Walk::KeyWork& work, const Walk& walk, Walk::Step step) {
     const Sequence& sequence = work.sequence;
     const Walk::Step next = walk.after(step);

@@ -1,19 +1,19 @@
 // FlashAttention-3's forward pass (Shah et al., 2024), as a persistent, warp-specialised kernel.
 //
-// Tiling: a work tile has 64 queries for each consumer warpgroup, and walks over tiles of kBlockKeys keys.
-// The pipeline does not drain between work tiles. Values over 256 wide take a launch for each slice.
-// Waits: the producer waits for empty buffers in the rings of Q, K and V, and the consumers for full ones.
-// The consumers ping-pong, so that one's softmax runs during another's products.
+// Tiling: a work tile has 64 queries for each consumer warpgroup, and loops over tiles of kBlockKeys keys.
+// The pipeline does not drain between work tiles. A value head dim over 256 is sliced into several launches.
+// Waits: the producer waits for empty stages in the ring buffers of Q, K and V, and the consumers for full
+// ones. The consumers ping-pong, so that one's softmax runs during another's GEMMs.
 //
-// Each iteration issues S = Q K^T for one tile and O += P V for the tile before, and runs the softmax of S
-// while P V is in flight. P V reads P from registers, so the new P can't overwrite them until it has ended.
-// The three main loops are three answers to that.
+// Each iteration issues S = Q K^T for one key tile and O += P V for the tile before, and runs the softmax of
+// S while P V is in flight. P V reads P from registers, which must not be overwritten until it has ended. The
+// three main loops differ in where they keep the new P until then.
 #include "sm90/forward_consumer.cuh"
 
 namespace ad {
 
 // FlashAttention-3's loop. The new P waits in the registers of S, and is converted once P V has ended. It
-// needs the fewest registers, and serves dropout, and ALiBi with wide values.
+// needs the fewest registers, so it serves dropout, and ALiBi at value head dims over 128.
 struct ConvertAfterPv {
   Values::Weights p;
 
@@ -73,7 +73,8 @@ struct DoubleBufferedP {
     return p;
   }
 
-  // It adds an opaque zero. The assembler would merge a plain copy's registers, and serialise every wgmma.
+  // Copies by adding a zero that ptxas can't see through. After a plain copy, ptxas would give both buffers
+  // the same registers and serialise every wgmma.
   DEVICE void copy_p(TileInfo info) {
     u32 zero = info.first >> 31;
     fence_operand(zero);

@@ -1,5 +1,4 @@
-// A consumer warpgroup of the Hopper forward pass: its walk over the producer's tiles, the steps of which
-// forward.cu's main loops are made, and the epilogue.
+// A consumer warpgroup of the Hopper forward pass. The main loops in forward.cu put its steps in order.
 #pragma once
 
 #include "attention/mask_bits.cuh"
@@ -10,13 +9,13 @@
 namespace ad {
 
 constexpr bool kSliced = SLICED;  // Whether kValueDim is a slice of wider values.
-// A wider O leaves few spare registers, and its products are long enough to hide a slow softmax.
+// Above this head dim, O leaves few spare registers, and the GEMMs are long enough to hide a slow softmax.
 constexpr bool kIsNarrow = kValueDepth <= 128;
-// Whether to skip the search for row maxima; see update_speculatively(). It keeps S beside P, for which
-// dropout and 8-bit products leave no registers.
+// Whether the softmax first tries the old row maxima; see update_speculatively(). That keeps both S and P in
+// registers, for which dropout and 8-bit GEMMs leave no room.
 constexpr bool kSpeculates = (kIsNarrow || !kScoresMayRise) && !kHasDropout && !kInt8Keys;
-// Ping-pong usually lets one warpgroup at a time issue its products. Where the softmax takes longer than the
-// products, it lets one at a time run the softmax instead.
+// Ping-pong usually lets one warpgroup at a time issue its GEMMs. Where the softmax takes longer than the
+// GEMMs, it lets one at a time run the softmax instead.
 constexpr bool kPingPongsSoftmax =
     kIsNarrow && kConsumers == 2 && (kHasScoreMod || kHasSoftcap) && !kInt8Keys;
 
@@ -34,7 +33,7 @@ class Consumer {
   DEVICE void run() {
     TileInfo previous = next_tile();
     if (previous.is(TileInfo::kEnd)) return;
-    // No product reads these zeros, but without them assemblers before CUDA 12.9 serialise every wgmma.
+    // No GEMM reads these zeros, but without them ptxas before CUDA 12.9 serialises every wgmma.
     output_.clear();
     fence_operand(output_);
     if (group_ == kConsumers - 1) ping_pong_signal();
@@ -99,7 +98,7 @@ class Consumer {
       return c.keys_.dots(sums, c.shared_, info);
     }
 
-    // Applies the ScoreMod and the masks. A steady 8-bit tile needs neither, and may stay in integers.
+    // Applies the ScoreMod and the masks. A steady 8-bit tile needs neither, so its scores may stay int32.
     template <class Dots>
     DEVICE auto scores(const Dots& dots) {
       if constexpr (kHasPrevious && kPingPongsSoftmax) c.ping_pong_wait();
@@ -131,7 +130,8 @@ class Consumer {
     DEVICE void softmax(Scores& s) {
       exponentiate(s);
       if constexpr (!kHasPrevious) return;
-      // These two keep the compiler and the assembler from hoisting the wait for P V over the exponentials.
+      // V has already arrived. The fence and this wait only keep the compiler and ptxas from hoisting the
+      // wait for P V above the exponentials.
       fence_operand(s);
       c.shared_.v_ring.wait_full();
       if constexpr (kPingPongsSoftmax) c.ping_pong_signal();
@@ -141,7 +141,7 @@ class Consumer {
       if constexpr (kHasPrevious) finish_products<0>(c.output_);
     }
 
-    // Rescales O for the new row maxima or, if this tile begins a work tile, writes out the last one's O.
+    // Rescales O for the new row maxima or, at the start of a work tile, stores the previous work tile's O.
     DEVICE void correct_output() {
       if constexpr (kHasPrevious) c.shared_.v_ring.release();
       if (kHasPrevious && !is_first) {
@@ -158,7 +158,8 @@ class Consumer {
       tile.drop(Dropout(c.p_, work.sequence, c.head_of(work)), s);
     }
 
-    // P V may still be writing O, so the softmax's factors are kept for correct_output().
+    // P V may still be writing O, so the rescaling factors are kept for correct_output(). At the start of a
+    // work tile, factors_ still holds the previous work tile's normalisation, which store_output() needs.
     DEVICE auto defer_rescale() {
       return [this](const float (&factor)[Softmax::kLaneRows]) {
         rescales = true;
@@ -173,7 +174,7 @@ class Consumer {
     const WorkTile& work = shared_.work_tile(info.number());
     const ScoreMod<> mod(p_, work.sequence, head_of(work));
     ScoreTile<Scores> tile(mod, first_query(work), info.first);
-    // These loads come first, so that the products hide their latency.
+    // These loads come first, so that the GEMMs hide their latency.
     if constexpr (!kStagesBias && kConsumers == 2 && kIsNarrow) tile.prefetch_bias();
     tile.hoist_loads();
     tile.take_mask(mask_bits(work, info));
@@ -210,7 +211,8 @@ class Consumer {
   DEVICE void wait_for_values(TileInfo info) const {
     shared_.v_ring.wait_full();
     if (info.is(kHasPadding)) {
-      // Every consumer writes the same zeros, which spares them waiting for each other.
+      // Padding in V may hold NaN, which a weight of zero would not cancel. Every consumer zeroes all of it,
+      // so that none waits for another.
       const Span keys = shared_.work_tile(info.number()).keys;
       shared_.v[shared_.v_ring.stage()].zero_rows_outside<kWarpgroupThreads>(
           {keys.begin - info.first, keys.end - info.first});
@@ -234,7 +236,8 @@ class Consumer {
     }
   }
 
-  // Saves the row statistics for attention/combine.cu, which takes weights of exactly exp(score - row_max).
+  // Saves a split's row statistics. attention/combine.cu expects weights of exactly exp(score - row_max), so
+  // factors_ cancels the rounding of row_max * scale.
   DEVICE void save_partial_softmax(const WorkTile& work) {
     RowSoftmax rows[Softmax::kLaneRows];
 #pragma unroll
@@ -293,7 +296,7 @@ class Consumer {
     if (kInt8Keys || !args_.outputs.saved.nibble_planes) return;
     const Sequence& sequence = work.sequence;
     const SavedRows saved(args_.outputs.saved, p_.problem, sequence.batch, head_of(work));
-    // A slice that ends inside 16 columns spoils 8 more. They are padding, or the next launch writes them.
+    // Lanes store 16 columns each, so a slice may overrun by 8, into padding or the next launch's columns.
     saved.save_residuals<!kSliced>(output_, sequence.q_first + first_query(work),
                                    sequence.q_len - first_query(work), kSliced ? args_.first_column : 0);
   }

@@ -1,8 +1,8 @@
 // How a query gets bitwise the same result in any batch, under `batch_invariant`.
 //
-// Its keys are cut into splits of a fixed size, counted from its sequence's first key. Each split has an
-// online softmax of its own, in which no row affects another, and the results are folded together from first
-// to last. One block may do all that, or many may each save a split for fold.cu: the arithmetic is the same.
+// This is split-KV with splits of a fixed size, counted from the sequence's first valid key. Each split has
+// its own online softmax, in which each row decides alone when to rescale. The splits are combined ("folded")
+// from first to last, with the same arithmetic whether one block computes them all or fold.cu combines them.
 #pragma once
 
 #include "attention/split_kv.cuh"
@@ -12,7 +12,7 @@ namespace ad {
 constexpr bool kInvariant = FIXED_SPLIT_KEYS > 0;
 constexpr int kFixedSplitKeys = kInvariant ? FIXED_SPLIT_KEYS : 1;
 
-// The keys of these queries, or the positions in their list.
+// The range of keys that these queries see or, with kv_indices, the range of positions in a list of indices.
 DEVICE Span walk_of(const TiledArguments& tiled, const Sequence& sequence, Span queries) {
   return LISTED ? Span{0, tiled.lists.length} : sequence.keys_of(queries);
 }
@@ -20,7 +20,7 @@ DEVICE Span walk_of(const TiledArguments& tiled, const Sequence& sequence, Span 
 // A sequence's splits, numbered from the first that any of its queries reaches.
 class FixedSplits {
  public:
-  const int origin;
+  const int origin;  // Splits begin at multiples of kFixedSplitKeys from this key.
 
   DEVICE FixedSplits(const TiledArguments& tiled, const Sequence& sequence)
       : origin(LISTED ? 0 : sequence.first_valid_key(tiled.common.params)),
@@ -33,7 +33,7 @@ class FixedSplits {
     return {first_ + n * kFixedSplitKeys, first_ + (n + 1) * kFixedSplitKeys};
   }
 
-  // This is false only if max_seqlen_k or max_seqlen_q is too small.
+  // The splits fit unless the caller's max_seqlen_k or max_seqlen_q is too small.
   DEVICE bool fit_workspace(Span walk) const { return all_touching(walk).end <= capacity_; }
   DEVICE Span touching(Span walk) const { return all_touching(walk).within({0, capacity_}); }
 
@@ -46,10 +46,10 @@ class FixedSplits {
   const int capacity_;
 };
 
-// One step of the fold. Both softmaxes have weights of exactly exp(score - row_max).
+// Combines one split with the total so far. Both must have weights of exactly exp(score - row_max).
 class Fold {
  public:
-  // Adds `partial` to `total`.
+  // Updates the row maximum and the sum in `total`.
   DEVICE Fold(RowSoftmax& total, RowSoftmax partial, float scale) : is_empty_(partial.sum == 0) {
     const float top = fmaxf(fmaxf(total.row_max, partial.row_max), RowSoftmax::kLowest);
     kept_ = fast_exp2(__fmul_rn(total.row_max - top, scale));
@@ -57,7 +57,7 @@ class Fold {
     if (!is_empty_) total = {top, (*this)(total.sum, partial.sum)};
   }
 
-  // Likewise for a column of their outputs. An empty split must change no bit, as other calls may skip it.
+  // Combines one element of the output. An empty split must change no bit, as other calls may skip it.
   DEVICE float operator()(float total, float partial) const {
     return is_empty_ ? total : fmaf(partial, added_, fmaf(total, kept_, 0));
   }

@@ -19,10 +19,10 @@ class HopperTile(NamedTuple):
     keys: int
     stages: int = 2
     query_stages: int = 2
-    stages_bias: bool = False
+    stages_bias: bool = False  # Whether the TMA loads the bias into shared memory.
     int8_keys: bool = False
     float8_values: bool = False
-    mask_bits: bool = False
+    mask_bits: bool = False  # Whether the boolean mask is read as packed bits.
     # If not 0, the kernel is compiled for few queries: a tile holds this many heads of a GQA group, and the
     # keys may be split.
     packed_heads: int = 0
@@ -40,48 +40,48 @@ class HopperTile(NamedTuple):
         return self.query_stages * self.queries * row_bytes(head_dim) + keys + bias + CONTROL_BYTES
 
 
-# By the widest values served, in the order of preference.
+# The tiles by the largest value head dim that they serve, in the order of preference.
 _TILES = {
     64: [HopperTile(2, 128, stages=3)],
     128: [HopperTile(2, 128), HopperTile(2, 128, query_stages=1)],
     256: [HopperTile(2, 80, query_stages=1)],
 }
 _SMALL_TILES = [HopperTile(2, keys, query_stages=1) for keys in (64, 48, 32)]
-# For a bias that the TMA brings, by the wider of the two head dims.
+# The tiles for a bias that the TMA loads, by the larger of the two head dims.
 _BIAS_TILES = {
     64: HopperTile(2, 128, stages=3, stages_bias=True),
     128: HopperTile(2, 128, query_stages=1, stages_bias=True),
 }
-# A float8 product needs shared memory for its totals, and the widest heads have none to spare.
+# A float8 P V keeps float32 partial sums in shared memory, for which head dim 256 leaves no room.
 _EIGHT_BIT_TILES = {
     64: HopperTile(2, 128, stages=4, query_stages=1, int8_keys=True, float8_values=True),
     128: HopperTile(2, 128, stages=3, query_stages=1, int8_keys=True, float8_values=True),
     256: HopperTile(2, 64, stages=3, query_stages=1, int8_keys=True),
 }
-# Where the softmax takes longer than the products, a third warpgroup hides more of it. For each usual tile,
+# Where the softmax takes longer than the GEMMs, a third warpgroup hides more of it. For each usual tile,
 # this gives the one with three, and how much faster that is for each score on an H100.
 _THREE_GROUPS = {
     _TILES[64][0]: (HopperTile(3, 96, stages=4), 1.16),
     _EIGHT_BIT_TILES[64]: (_EIGHT_BIT_TILES[64]._replace(groups=3, stages=3), 1.15),
     _EIGHT_BIT_TILES[128]: (_EIGHT_BIT_TILES[128]._replace(groups=3, keys=96, stages=2), 1.05),
 }
-# Rows of up to 512 keys get the width that pads them least. A step's fixed work counts as 64 more keys.
+# With up to 512 keys, the key tile is sized to waste the least. An iteration's overhead counts as 64 keys.
 _WIDTHS, _SHORT_KEYS, _STEP_KEYS = (128, 112, 96, 80), 512, 64
-# Tiles are fitted to the lengths only where no diagonal cuts them, and options leave registers for a third
-# warpgroup. Calls with fewer than 128 tiles would not repay the compiling.
+# With these features the tile is not fitted to the lengths, because a mask cuts across tiles or no registers
+# are left for a third warpgroup. Nor is it under 128 work tiles, which would not repay compiling a kernel.
 _NOT_FITTED = MASKS | CACHES | {"causal", "window", "bias", "score_mod", "dropout", "packed"}
 _LEAST_FITTED_TILES = 128
 
 _TILE_ROWS = 2 * GROUP_ROWS
 _PACKED_HEADS = (1, 2, 4, 8)  # A warp's 16 rows all belong to one head.
-# Packing heads is worth a variant if it leaves at most this share of the tiles.
+# Packing GQA heads is worth compiling another kernel if it cuts the number of tiles to this fraction.
 _WORTH_PACKING = 0.8
-# Saving and combining the splits takes about as long as a tile of queries does over this many keys.
+# Saving and combining the splits takes about as long as the main loop does over _COMBINE_KEYS keys.
 _COMBINE_KEYS, _LEAST_SPLIT_KEYS = 512, 256
 
 
 def copies_rows(t: Tensors) -> bool:
-    """Tell whether threads must copy the keys. The TMA copies only whole boxes, as they are stored."""
+    """Tell whether threads must copy K and V. The TMA can't dequantise, and loads rows in multiples of 8."""
     return t.k_scale is not None or (t.block_table is not None and t.k.shape[2] % SWIZZLE_ROWS != 0)
 
 
@@ -96,7 +96,7 @@ def value_slices(call: Call) -> tuple[int, list[int]]:
 
 
 def tiles_of_key_head(call: Call, heads: int) -> int:
-    """Return the most tiles that one key head has in all sequences, with this many heads in a tile."""
+    """Return an upper bound on one KV head's work tiles in the batch, with `heads` query heads in a tile."""
     rows = _TILE_ROWS // heads
     tiles = call.batch * ceil_div(call.q_len, rows)
     if "packed" in call.features:
@@ -106,11 +106,11 @@ def tiles_of_key_head(call: Call, heads: int) -> int:
 
 def packed_heads(call: Call, t: Tensors) -> int:
     """Return how many heads of a group are best packed into a tile."""
-    if call.group == 1 or differs_by("h", call, t):  # A tile has one entry in the mask's map.
+    if call.group == 1 or differs_by("h", call, t):  # The heads in a tile must share their mask.
         return 1
     tiles = {heads: tiles_of_key_head(call, heads) for heads in _PACKED_HEADS}
     heads = min(tiles, key=tiles.__getitem__)
-    # In a packed call, the few tiles saved may be those of decoding steps, with far more keys than the rest.
+    # In a varlen call, the few tiles saved may be those of decoding steps, with far more keys than the rest.
     return heads if tiles[heads] <= _WORTH_PACKING * tiles[1] or "packed" in call.features else 1
 
 
