@@ -25,6 +25,14 @@ def safe_boundaries(cu_seqlens: Tensor, tokens: int, longest: int) -> Tensor:
     return steps.cumsum_(0).clamp_(max=tokens)
 
 
+def safe_bounds(call: Call, t: Tensors) -> tuple[Tensor, Tensor]:
+    """Return the safe boundaries of a packed call's queries, and of its keys."""
+    assert t.cu_seqlens_q is not None
+    assert t.cu_seqlens_k is not None
+    q_bounds = safe_boundaries(t.cu_seqlens_q, t.q.shape[2], call.q_len)
+    return q_bounds, safe_boundaries(t.cu_seqlens_k, t.k.shape[2], call.kv_len)
+
+
 def _within(cu_seqlens: Tensor, tokens: int) -> Tensor:
     return cu_seqlens.clamp(0, min(tokens, torch.iinfo(cu_seqlens.dtype).max)).long()
 

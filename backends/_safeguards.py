@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,16 +65,8 @@ class _TrimmedPlan(Plan):
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
         return self._inner.forward(_cut(tensors, self._keys))
 
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
-        grads = self._inner.backward(_cut(tensors, self._keys), out, lse, saved, d_out, d_lse)
+    def backward(self, tensors: Tensors, *results: Any) -> Gradients:
+        grads = self._inner.backward(_cut(tensors, self._keys), *results)
         margins = self._keys.start, self._kv_len - self._keys.start - grads.k.shape[2]
         if grads.bias is not None and tensors.bias is not None and tensors.bias.shape[3] > 1:
             grads = grads._replace(bias=pad(grads.bias, margins))
@@ -94,16 +87,8 @@ class _PackedPlan(Plan):
                 lse.masked_fill_(wrong[0], torch.nan)
         return out, lse, saved
 
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
-        grads = self._inner.backward(self._cleared(tensors), out, lse, saved, d_out, d_lse)
+    def backward(self, tensors: Tensors, *results: Any) -> Gradients:
+        grads = self._inner.backward(self._cleared(tensors), *results)
         if wrong := after_overlong_sequence(self._call, tensors):
             for grad, tokens in zip(grads[:3], (*wrong, wrong[1]), strict=True):
                 grad.masked_fill_(tokens[:, None], torch.nan)

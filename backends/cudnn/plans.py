@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import _additive
-from .._core import Call, Gradients, Plan, Tensors, with_strides
-from .._packing import safe_boundaries
+from .._core import Call, Gradients, Tensors, with_strides
+from .._library_plan import LibraryPlan
+from .._packing import safe_bounds
 from .._spans import padding_of
 from . import graph as g
 from .cache import Passes
@@ -15,9 +16,10 @@ from .problem import Problem, Sizes
 Bound = dict[int, Tensor]
 
 
-class _CudnnPlan(Plan):
+class _CudnnPlan(LibraryPlan):
     def __init__(self, call: Call, problem: Problem, passes: Passes) -> None:
-        self._call, self._problem, self._passes = call, problem, passes
+        super().__init__(call)
+        self._problem, self._passes = problem, passes
         self._device, self._shapes = call.torch_device, problem.shapes
 
     def _bind_options(self, t: Tensors, bound: Bound) -> None:
@@ -51,15 +53,7 @@ class DensePlan(_CudnnPlan):
             return out[:, :, : call.q_len], None if lse is None else lse[:, :, : call.q_len], None
         return out, lse, None
 
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
+    def gradients(self, tensors: Tensors, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
         call, problem, t = self._call, self._problem, tensors
         bound = self._bind(t)
         bound[g.OUT], bound[g.D_OUT] = self._placed(out, 3), self._placed(d_out, 3)
@@ -137,15 +131,7 @@ class PackedPlan(_CudnnPlan):
         self._passes.forward.launch(self._with_starts(bound, q_bounds, k_bounds))
         return out, lse, None
 
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
+    def gradients(self, tensors: Tensors, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
         bound, q_bounds, k_bounds = self._bind(tensors)
         bound[g.OUT], bound[g.D_OUT] = self._placed(out, 3), self._placed(d_out, 3)
         bound[g.LSE] = lse.mT.contiguous().mT
@@ -155,19 +141,13 @@ class PackedPlan(_CudnnPlan):
         return Gradients(*grads)
 
     def _bind(self, t: Tensors) -> tuple[Bound, Tensor, Tensor]:
-        assert t.cu_seqlens_q is not None
-        assert t.cu_seqlens_k is not None
-        q_bounds = self._boundaries(t.cu_seqlens_q, t.q.shape[2], self._call.q_len)
-        k_bounds = self._boundaries(t.cu_seqlens_k, t.k.shape[2], self._call.kv_len)
+        # Empty sequences follow, up to the bucket's batch size.
+        spare = self._problem.batch - self._call.batch
+        q_bounds, k_bounds = (torch.cat([x, x[-1:].expand(spare)]) for x in safe_bounds(self._call, t))
         bound = {g.Q: self._placed(t.q, 0), g.K: self._placed(t.k, 1), g.V: self._placed(t.v, 2)}
         bound[g.Q_LENS], bound[g.KV_LENS] = q_bounds.diff().int(), k_bounds.diff().int()
         self._bind_options(t, bound)
         return bound, q_bounds, k_bounds
-
-    def _boundaries(self, cu_seqlens: Tensor, tokens: int, longest: int) -> Tensor:
-        """Return safe boundaries, followed by empty sequences up to the bucket's batch size."""
-        bounds = safe_boundaries(cu_seqlens, tokens, longest)
-        return torch.cat([bounds, bounds[-1:].expand(self._problem.batch - self._call.batch)])
 
     def _with_starts(self, bound: Bound, q_bounds: Tensor, k_bounds: Tensor) -> Bound:
         p, starts = self._problem, {}

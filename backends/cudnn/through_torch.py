@@ -6,7 +6,8 @@ torch builds a plan for each problem at its first launch on each thread, and nev
 import torch
 from torch import Tensor
 
-from .._core import FEATURES, Call, Gradients, Plan, Tensors, with_strides
+from .._core import FEATURES, Call, Gradients, Tensors, with_strides
+from .._library_plan import LibraryPlan
 from .library import INSTALL
 from .problem import Problem
 
@@ -28,9 +29,10 @@ def declines(call: Call, problem: Problem) -> list[str]:
     return [f"needs nvidia-cudnn-frontend for {' and '.join(needs)}: {INSTALL}"] if needs else []
 
 
-class TorchPlan(Plan):
+class TorchPlan(LibraryPlan):
     def __init__(self, call: Call, tensors: Tensors) -> None:
-        self._call, self._causal, self._needs_lse = call, call.right == 0, call.needs_lse
+        super().__init__(call)
+        self._causal, self._needs_lse = call.right == 0, call.needs_lse
         self._out_strides = torch.empty_like(tensors.q).stride() if call.training else ()
 
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -39,15 +41,7 @@ class TorchPlan(Plan):
         )
         return out, lse.view(out.shape[:3]) if self._needs_lse else None, None
 
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
+    def gradients(self, tensors: Tensors, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
         call, unused_seed = self._call, out.new_empty((), dtype=torch.int64)
         grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
             with_strides(d_out, self._out_strides),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core import Call, Gradients, Plan, Tensors
-from .._packing import locate, safe_boundaries
+from .._packing import locate, safe_bounds
 from .._spans import padding_of
 from . import library
 
@@ -101,9 +101,8 @@ class Fa4Plan(Plan):
 
     def _rows(self, t: Tensors) -> _Rows:
         call = self._call
-        if t.cu_seqlens_q is not None and t.cu_seqlens_k is not None:
-            q_bounds = safe_boundaries(t.cu_seqlens_q, t.q.shape[2], call.q_len)
-            k_bounds = safe_boundaries(t.cu_seqlens_k, t.k.shape[2], call.kv_len)
+        if self._packed:
+            q_bounds, k_bounds = safe_bounds(call, t)
             arguments = {"cu_seqlens_q": q_bounds.int(), "cu_seqlens_k": k_bounds.int()}
             return _Rows(
                 arguments | {"max_seqlen_q": call.q_len, "max_seqlen_k": call.kv_len},

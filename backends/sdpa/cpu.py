@@ -11,8 +11,9 @@ from torch import Tensor
 
 from .._core import Call, Gradients, Plan, Support, Tensors, unexpanded
 from .._known_faults import CPU_KERNEL, TORCH_VERSION, known_faults
-from .._spans import Span, spans
-from .chunks import chunks
+from .._library_plan import LibraryPlan
+from .._spans import Span
+from .chunks import ChunkedPlan, Part, chunks
 
 _CHUNKED = ("window", "offset", "empty_rows", "mask", "bias", "alibi", "q_offsets", "kv_starts", "kv_lens")
 SUPPORT = Support(
@@ -36,7 +37,7 @@ def declines(call: Call) -> list[str]:
 
 
 def prepare(call: Call) -> Plan:
-    return _WholePlan(call) if call.features.isdisjoint(_CHUNKED) else _ChunkedPlan(call)
+    return _KernelPlan(call) if call.features.isdisjoint(_CHUNKED) else _MaskedPlan(call)
 
 
 @functools.cache
@@ -49,97 +50,44 @@ def _hides_nan(kv_len: int, dtype: torch.dtype) -> bool:
     return not _kernel(nan, nan, nan)[1].isnan().all()
 
 
-def _forward(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, additive: Tensor | None, causal: bool = False
-) -> tuple[Tensor, Tensor]:
-    kv_len = k.shape[2]
-    if additive is None and _hides_nan(min(kv_len, _WIDEST_VECTOR), call.dtype):
-        additive = q.new_zeros((1, 1, 1, kv_len), dtype=call.accumulator_dtype)
-    return _kernel(q, k, v, 0.0, causal, attn_mask=additive, scale=call.scale)
+class _KernelPlan(LibraryPlan):
+    """Runs the kernel on a whole call, or on a chunk whose additive mask comes as the bias."""
 
-
-def _backward(
-    call: Call, tensors: tuple[Tensor, ...], additive: Tensor | None, causal: bool = False
-) -> tuple[Tensor, ...]:
-    """Take the output's gradient, q, k, v, the output and the LSE. Return the gradients of q, k and v."""
-    # The kernel sums gradients in the tensors' own dtype, and the contract asks for float32.
-    wide = (tensor.to(call.accumulator_dtype) for tensor in tensors)
-    grads: tuple[Tensor, ...] = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        *wide, 0.0, causal, attn_mask=additive, scale=call.scale
-    )
-    return grads
-
-
-class _WholePlan(Plan):
     def __init__(self, call: Call) -> None:
-        self._call = call
-        self._causal = call.right == 0
+        super().__init__(call)
+        is_whole = call.features.isdisjoint(_CHUNKED)
+        self._causal = is_whole and call.right == 0
+        self._gradient_dtype = call.dtype if is_whole else call.accumulator_dtype
 
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        out, lse = _forward(self._call, tensors.q, tensors.k, tensors.v, None, self._causal)
+        call, t, additive = self._call, tensors, tensors.bias
+        if additive is None and _hides_nan(min(t.k.shape[2], _WIDEST_VECTOR), call.dtype):
+            additive = t.q.new_zeros((1, 1, 1, t.k.shape[2]), dtype=call.accumulator_dtype)
+        out, lse = _kernel(t.q, t.k, t.v, 0.0, self._causal, attn_mask=additive, scale=call.scale)
+        # A query that sees no key gets an LSE of 0 from the kernel, or NaN if the query is NaN.
+        if t.bias is not None and not lse.abs().min() > 0:
+            keyless = t.bias.amax(-1) == -torch.inf
+            out.masked_fill_(keyless[..., None], 0)
+            # Backward subtracts the LSE from scores of -inf, and needs it finite.
+            lse.masked_fill_(keyless, 0 if call.training else -torch.inf)
         return out, lse, None
 
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
-        grads = _backward(self._call, (d_out, *tensors[:3], out, lse), None, self._causal)
-        return Gradients(*(grad.to(self._call.dtype) for grad in grads))
-
-
-class _ChunkedPlan(Plan):
-    def __init__(self, call: Call) -> None:
-        self._call = call
-
-    def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def gradients(self, tensors: Tensors, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
         call, t = self._call, tensors
-        out, lse = call.new_output().zero_(), call.new_lse().fill_(-torch.inf)
-        for span in spans(call, t):
-            k, v = (span.without_padding(span.of(x)) for x in (t.k, t.v))
-            for queries, keys, additive in _chunks(span):
-                at = span.rows, slice(None), queries
-                part, part_lse = _forward(call, t.q[at], k[:, :, keys], v[:, :, keys], additive)
-                # A query that sees no key gets an LSE of 0 from the kernel, or NaN if the query is NaN.
-                if additive is not None and not part_lse.abs().min() > 0:
-                    keyless = additive.amax(-1) == -torch.inf
-                    part.masked_fill_(keyless[..., None], 0)
-                    # Backward subtracts the LSE from scores of -inf, and needs it finite.
-                    part_lse.masked_fill_(keyless, 0 if call.training else -torch.inf)
-                out[at], lse[at] = part, part_lse
-        return out, lse, None
-
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
-        call, t, wide = self._call, tensors, self._call.accumulator_dtype
-        d_q = torch.zeros_like(t.q)
-        d_k, d_v = (torch.zeros_like(x, dtype=wide) for x in (t.k, t.v))
-        for span in spans(call, t):
-            k, v = (span.without_padding(span.of(x)).to(wide) for x in (t.k, t.v))
-            for queries, keys, additive in _chunks(span):
-                at = span.rows, slice(None), queries
-                chunk = d_out[at], t.q[at], k[:, :, keys], v[:, :, keys], out[at], lse[at]
-                d_q[at], d_keys, d_values = _backward(call, chunk, additive)
-                span.of(d_k)[:, :, keys].add_(d_keys)
-                span.of(d_v)[:, :, keys].add_(d_values)
-        return Gradients(d_q, d_k.to(call.dtype), d_v.to(call.dtype))
+        # The kernel sums gradients in the tensors' own dtype, and the contract asks for float32.
+        wide = (x.to(call.accumulator_dtype) for x in (d_out, t.q, t.k, t.v, out, lse))
+        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *wide, 0.0, self._causal, attn_mask=t.bias, scale=call.scale
+        )
+        return Gradients(*(grad.to(self._gradient_dtype) for grad in grads))
 
 
-def _chunks(span: Span) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """Yield the chunks that reach a key, each with its additive mask."""
-    for queries, keys in chunks(span, _MASK_ELEMENTS):
-        yield queries, keys, _additive_mask(span, queries, keys)
+class _MaskedPlan(ChunkedPlan):
+    def _parts(self, span: Span, k: Tensor, v: Tensor) -> Iterator[Part]:
+        plan = _KernelPlan(self._call)
+        for queries, keys in chunks(span, _MASK_ELEMENTS):
+            q, additive = span.tensors.q[span.rows, :, queries], _additive_mask(span, queries, keys)
+            yield queries, keys, plan, Tensors(q, k[:, :, keys], v[:, :, keys], bias=additive)
 
 
 def _additive_mask(span: Span, queries: slice, keys: slice) -> Tensor | None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import _torch_kernels as kernels
 from .._core import Call, Device, Gradients, Plan, Support, Tensors
+from .._library_plan import LibraryPlan
 from .._spans import PER_ROW
 from .padded import CHUNK_QUERIES, MaskedPlan
 
@@ -68,9 +69,9 @@ def _in_chunks(call: Call) -> bool:
     )
 
 
-class _FlashPlan(Plan):
+class _FlashPlan(LibraryPlan):
     def __init__(self, call: Call) -> None:
-        self._call = call
+        super().__init__(call)
         self._causal = call.right == 0  # This operator aligns its causal mask bottom-right.
         self._options = {"scale": call.scale}
         self._windowed = "window" in call.features
@@ -93,15 +94,7 @@ class _FlashPlan(Plan):
             )
         return out, kernels.mended_lse(call, out, lse) if "lse" in call.features else lse, None
 
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
+    def gradients(self, tensors: Tensors, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
         call = self._call
         unused_rng_state = torch.empty(2, dtype=torch.uint64, device=out.device)
         grads = aten._flash_attention_backward.default(
@@ -113,9 +106,9 @@ class _FlashPlan(Plan):
         return Gradients(*(grad.transpose(1, 2) for grad in grads))
 
 
-class _EfficientPlan(Plan):
+class _EfficientPlan(LibraryPlan):
     def __init__(self, call: Call) -> None:
-        self._call = call
+        super().__init__(call)
         self._additive = kernels.needs_additive(call)
         self._mask_type = _NO_MASK
         if call.right == 0 and not self._additive:
@@ -131,15 +124,7 @@ class _EfficientPlan(Plan):
         )
         return out.transpose(1, 2), lse[:, :, : call.q_len] if call.needs_lse else None, None
 
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
+    def gradients(self, tensors: Tensors, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
         call = self._call
         unused_rng_state = torch.empty((), dtype=torch.int64, device="cpu")
         grads = aten._efficient_attention_backward.default(

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from .. import _additive
 from .._core import Call, Device, Gradients, Plan, Support, Tensors
+from .._library_plan import LibraryPlan
 from .._spans import PER_ROW
 from .padded import MaskedPlan
 
@@ -51,23 +52,12 @@ def _is_fused(call: Call) -> bool:
     return SDPBackend(choice) != SDPBackend.MATH
 
 
-class _TorchPlan(Plan):
-    def __init__(self, call: Call) -> None:
-        self._call = call
-
+class _TorchPlan(LibraryPlan):
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
         unused_lse = self._call.new_lse().zero_() if self._call.training else None
         return self._attend(tensors), unused_lse, None
 
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
+    def gradients(self, tensors: Tensors, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
         # A compiled graph runs this below autograd, and perhaps inside a checkpoint's hooks.
         with (
             torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),

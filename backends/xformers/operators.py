@@ -6,33 +6,35 @@ from torch import Tensor
 
 from .. import _torch_kernels as kernels
 from .._core import Call, Gradients, Tensors
+from .._library_plan import LibraryPlan
 from . import library
 
 
-class Operators:
+class OperatorPlan(LibraryPlan):
     def __init__(self, call: Call, flash: bool) -> None:
-        self._call, self._flash = call, flash
+        super().__init__(call)
+        self._flash = flash
         xformers = library.load()
         self._common = xformers.common
         module = xformers.flash if flash else xformers.cutlass
-        self._forward, self._backward = module.FwOp, module.BwOp
+        self._forward_op, self._backward_op = module.FwOp, module.BwOp
 
-    def check(self, t: Tensors, mask: Any) -> None:
+    def _check(self, t: Tensors, mask: Any) -> None:
         """Raise if xformers itself refuses either pass."""
         inputs = self._common.Inputs(*(x.transpose(1, 2) for x in t[:3]), mask, scale=self._call.scale)
-        for operator in (self._forward, self._backward)[: 1 + self._call.training]:
+        for operator in (self._forward_op, self._backward_op)[: 1 + self._call.training]:
             if reasons := operator.not_supported_reasons(inputs):
                 raise RuntimeError(f"xformers' {operator.NAME} refuses the call: {'; '.join(reasons)}")
 
-    def forward(self, t: Tensors, mask: Any) -> tuple[Tensor, Tensor | None]:
+    def _forward(self, t: Tensors, mask: Any) -> tuple[Tensor, Tensor | None]:
         """Return the output, and the LSE in the operator's own form."""
-        out, context = self._forward.apply(self._inputs(t, mask), self._call.needs_lse)
+        out, context = self._forward_op.apply(self._inputs(t, mask), self._call.needs_lse)
         return out.transpose(1, 2), None if context is None else context.lse
 
-    def backward(self, t: Tensors, mask: Any, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
+    def _backward(self, t: Tensors, mask: Any, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
         out = out.transpose(1, 2)
         context = self._common.Context(lse=lse.contiguous(), out=out if self._flash else out.contiguous())
-        grads = self._backward.apply(context, self._inputs(t, mask), d_out.transpose(1, 2))
+        grads = self._backward_op.apply(context, self._inputs(t, mask), d_out.transpose(1, 2))
         return kernels.gradients(self._call, t, grads.dq, grads.dk, grads.dv, grads.db)
 
     def _inputs(self, t: Tensors, mask: Any) -> Any:

@@ -6,23 +6,22 @@ import torch
 from torch import Tensor
 
 from .. import _torch_kernels as kernels
-from .._core import Call, Gradients, Plan, Tensors
-from .._packing import locate, safe_boundaries
+from .._core import Call, Gradients, Tensors
+from .._packing import locate, safe_bounds
 from . import library
-from .operators import Operators
+from .operators import OperatorPlan
 
 
-class PackedPlan(Plan):
+class PackedPlan(OperatorPlan):
     def __init__(self, call: Call, tensors: Tensors, flash: bool) -> None:
-        self._call, self._flash = call, flash
+        super().__init__(call, flash)
         # With max_seqlen_q of 1, FlashAttention assumes that every sequence has exactly one query.
         self._longest = max(call.q_len, 2) if flash else call.q_len, call.kv_len
-        self._operators = Operators(call, flash)
-        self._operators.check(tensors, self._mask(*self._boundaries(tensors)))
+        self._check(tensors, self._mask(*self._boundaries(tensors)))
 
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
         q_bounds, k_bounds = self._boundaries(tensors)
-        out, lse = self._operators.forward(tensors, self._mask(q_bounds, k_bounds))
+        out, lse = self._forward(tensors, self._mask(q_bounds, k_bounds))
         queries = locate(q_bounds, k_bounds, out.shape[2])
         if lse is not None:
             if not self._flash:
@@ -31,19 +30,11 @@ class PackedPlan(Plan):
                 lse = kernels.mended_lse(self._call, out, lse).masked_fill_(queries.idle, -torch.inf)
         return out.masked_fill_(queries.idle[:, None], 0), lse, None
 
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
+    def gradients(self, tensors: Tensors, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
         q_bounds, k_bounds = self._boundaries(tensors)
         if not self._flash:
             lse = self._lse_by_sequence(lse, q_bounds)
-        grads = self._operators.backward(tensors, self._mask(q_bounds, k_bounds), out, lse, d_out)
+        grads = self._backward(tensors, self._mask(q_bounds, k_bounds), out, lse, d_out)
         grads.q.masked_fill_(locate(q_bounds, k_bounds, out.shape[2]).idle[:, None], 0)
         idle_keys = locate(k_bounds, q_bounds, tensors.k.shape[2]).idle[:, None]
         return Gradients(grads.q, grads.k.masked_fill_(idle_keys, 0), grads.v.masked_fill_(idle_keys, 0))
@@ -56,12 +47,8 @@ class PackedPlan(Plan):
         return rows.masked_fill_(tokens >= bounds[1:, None], torch.inf).transpose(0, 1)
 
     def _boundaries(self, t: Tensors) -> tuple[Tensor, Tensor]:
-        assert t.cu_seqlens_q is not None
-        assert t.cu_seqlens_k is not None
-        call = self._call
-        q_bounds = safe_boundaries(t.cu_seqlens_q, t.q.shape[2], call.q_len)
-        k_bounds = safe_boundaries(t.cu_seqlens_k, t.k.shape[2], call.kv_len)
-        if self._flash or "offset" not in call.features:
+        q_bounds, k_bounds = safe_bounds(self._call, t)
+        if self._flash or "offset" not in self._call.features:
             return q_bounds, k_bounds
         # CUTLASS mishandles queries that come before the first key, so they become a sequence without keys.
         first_seeing = torch.maximum(q_bounds[:-1], q_bounds[1:] - k_bounds.diff())
