@@ -1,7 +1,7 @@
 """All that backends use of the core, so that they do not depend on how it is laid out."""
 
 from attn_dispatch._contract import log
-from attn_dispatch._contract.append import Append, Step, is_per_token
+from attn_dispatch._contract.append import Append, Step, capacity_of, is_per_token
 from attn_dispatch._contract.arguments import CAPTURED, Gradients, Options, Tensors
 from attn_dispatch._contract.call import FEATURES, PERMISSIONS, Call, describe
 from attn_dispatch._contract.device import OLD_GPU_CURE, Device

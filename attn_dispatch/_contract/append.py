@@ -47,13 +47,9 @@ class Append(NamedTuple):
         """Whether the cache's values are columns of its keys, so that writing `k` also stores them."""
         return self.k_cache.dtype == self.v_cache.dtype and _is_columns_of(self.v_cache, self.k_cache)
 
-    @property
-    def capacity(self) -> int:
-        return capacity_of(self)
-
 
 def capacity_of(t: Append) -> int:
-    """Return the most tokens that a row of a canonical cache holds. torch 2.6 can't compile the property."""
+    """Return the most tokens that a row of a canonical cache holds. torch 2.6 can't compile a property."""
     return t.k_cache.shape[2] * (1 if t.block_table is None else t.block_table.shape[1])
 
 

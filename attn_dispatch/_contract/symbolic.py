@@ -1,10 +1,19 @@
-"""Comparisons that add no guard to a traced graph.
+"""Comparisons and calls that add no guard to a traced graph.
 
 A size or an int that comes from .item() or nonzero() has no value while tracing. What can't be decided
 then is checked by the operator, when the graph runs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """Do what torch.compiler.assume_constant_result does, without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def is_known(condition: object) -> bool:

@@ -15,7 +15,7 @@ from .._contract.errors import unknown_word
 from .._contract.kinds import FLOAT_DTYPES
 from .._contract.layout import materialized
 from .._contract.loose import as_float
-from .._contract.symbolic import is_known
+from .._contract.symbolic import is_known, runs_while_tracing
 from .._contract.validation import reject
 from .._functions.tracing import trace
 
@@ -97,12 +97,9 @@ def _may_be_padded(tensors: dict[str, Any], options: dict[str, Any]) -> bool:
     )
 
 
+@runs_while_tracing
 def _warn_of_constant(name: str) -> None:
     log.warn_once(name, f"{name} get no gradient. To train them, build a `bias` from them.")
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler: it runs while tracing.
-_warn_of_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def scale_tensor(name: str, scale: Any, q: Any) -> Any:

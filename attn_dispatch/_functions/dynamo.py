@@ -17,6 +17,7 @@ from torch.fx import Node, Proxy
 from torch.overrides import TorchFunctionMode
 
 from .._contract.errors import InputError
+from .._contract.symbolic import runs_while_tracing
 from .interception import intercept
 from .tape import FIRST_STEP, Ends, Tape
 from .values import Value, scalar
@@ -95,12 +96,9 @@ def _answer() -> Any:
     return answer
 
 
+@runs_while_tracing
 def _last_answer() -> tuple[str, Any]:
     return _state.answer
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_last_answer._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class _State:

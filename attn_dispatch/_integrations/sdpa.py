@@ -11,6 +11,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import handle_torch_function
 
 from .._contract.kinds import FLOAT_DTYPES
+from .._contract.symbolic import runs_while_tracing
 from .._contract.validation import reject
 from .._ops.attend import attend
 from .._selection.scope import Scoped, scope
@@ -129,6 +130,7 @@ def serve(
     return out if leading is None else out.reshape(*leading, *out.shape[-2:])
 
 
+@runs_while_tracing
 def fused_kernels_allowed() -> bool:
     """Programs ask for torch's plain kernel to get a reference result, or higher derivatives."""
     return (
@@ -144,15 +146,11 @@ def is_our_device(tensor: Tensor) -> bool:
     return has_kernels(tensor) or tensor.is_meta or _settings_name_a_backend(scope.model)
 
 
+@runs_while_tracing
 def _settings_name_a_backend(model: str | None) -> bool:
     """Otherwise, on a device that our kernels don't know, we could only add to the time of torch's."""
     config = config_number(active_number(model))
     return config.backend != "auto" or bool(config.priority or config.rules or config.batch_invariant)
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-fused_kernels_allowed._dynamo_marked_constant = True  # type: ignore[attr-defined]
-_settings_name_a_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _are_cast(q: Tensor, k: Tensor, v: Tensor) -> bool:

@@ -37,6 +37,7 @@ from .._execution.route_cache import facts
 from .._selection import registry
 from .._selection.backend import AppendPlan
 from .._selection.settings import active_number, get_config
+from .._torch.library import define_operator
 from .._torch.onnx import is_exporting_to_onnx
 from .quantize import in_eight_bits, quantize_kv
 
@@ -219,15 +220,12 @@ def _checked_kv_lens(*arguments: Any) -> Tensor:
     return kv_lens.clone(memory_format=torch.contiguous_format)
 
 
-torch.library.define(
-    "attn_dispatch::checked_kv_lens",
+define_operator(
+    "checked_kv_lens",
     "(Tensor k_cache, Tensor v_cache, Tensor k, Tensor v, Tensor kv_lens, Tensor? block_table, "
     "Tensor? cu_seqlens, Tensor? k_scale, Tensor? v_scale, str layout) -> Tensor",
-    tags=[torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag],
-)
-torch.library.impl("attn_dispatch::checked_kv_lens", "default", _checked_kv_lens)
-torch.library.register_fake(
-    "attn_dispatch::checked_kv_lens", lambda *given: given[4].new_empty(given[4].shape)
+    _checked_kv_lens,
+    lambda *given: given[4].new_empty(given[4].shape),
 )
 
 

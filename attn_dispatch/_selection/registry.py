@@ -13,8 +13,6 @@ from .backend import Backend
 ENTRY_POINT_GROUP = "attn_dispatch.backends"
 LAST_RESORT = "math"
 BUILT_IN = ("flash", "cudnn", "fa4", "xformers", "fp32", "sdpa", "math")
-# A plug-in may be older than the built-in backend of its name, and then it keeps that name.
-_RESERVED = tuple(name for name in BUILT_IN if name != "fa4")
 
 _lock = new_lock()
 _loaded: dict[str, Backend] = {}
@@ -33,10 +31,9 @@ def _load_built_in(name: str) -> object:
 @functools.cache
 def _loaders() -> dict[str, Callable[[], object]]:
     loaders: dict[str, Callable[[], object]] = {n: functools.partial(_load_built_in, n) for n in BUILT_IN}
-    plug_ins: dict[str, Callable[[], object]] = {}
     for entry in entry_points(group=ENTRY_POINT_GROUP):
-        plug_ins.setdefault(normal_name(entry.name), entry.load)
-    return loaders | {name: load for name, load in plug_ins.items() if name not in _RESERVED}
+        loaders.setdefault(normal_name(entry.name), entry.load)
+    return loaders
 
 
 def names() -> tuple[str, ...]:
@@ -55,7 +52,7 @@ def load(name: str) -> Backend:
     """Return a backend, raising whatever its import raises."""
     if name not in _loaded:
         # Outside the lock: the import may register, or wait for another thread's import.
-        backend = _instance(_load_built_in(name) if name in _RESERVED else _loaders()[name]())
+        backend = _instance(_load_built_in(name) if name in BUILT_IN else _loaders()[name]())
         return _loaded.setdefault(name, backend)
     return _loaded[name]
 
@@ -78,7 +75,7 @@ def register_backend(backend: Backend | type[Backend]) -> None:
     name = normal_name(given) if isinstance(given, str) else ""
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
         raise ConfigError(f"a backend's name has letters, digits, '_' and '-' only, got {given!r}")
-    if name in (*_RESERVED, "auto"):
+    if name in (*BUILT_IN, "auto"):
         raise ConfigError(f"the backend name {name!r} is reserved")
     with _lock:
         _loaders()[name] = lambda: instance

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .._contract.arguments import Options, Tensors
 from .._execution.adapt import canonical
-from .schema import SAVED, unpack
+from .schema import SAVED_COUNT, unpack
 
 
 def _pairs(t: Tensors, options: Options) -> Any:
@@ -38,7 +38,7 @@ def _forward(*arguments: Any, out_val: object) -> Any:
 
 
 def _backward(*arguments: Any, out_val: object) -> Any:
-    return _count(arguments[len(SAVED.split(",")) :], 3, 2)
+    return _count(arguments[SAVED_COUNT:], 3, 2)
 
 
 def teach_flop_counters() -> None:

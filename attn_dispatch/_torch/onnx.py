@@ -9,15 +9,13 @@ from .._contract.arguments import Options, Tensors
 from .._contract.call import accumulator_dtype
 from .._contract.errors import UnsupportedError
 from .._contract.reference import reference
+from .._contract.symbolic import runs_while_tracing
 
 
+@runs_while_tracing
 def is_exporting_to_onnx() -> bool:
     exporter: Any = sys.modules.get("torch.onnx")  # torch imports it on first use.
     return exporter is not None and exporter.is_in_onnx_export()
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler: it runs while tracing.
-is_exporting_to_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def in_standard_operators(t: Tensors, options: Options) -> tuple[Tensor, Tensor]:

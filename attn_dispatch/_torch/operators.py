@@ -21,7 +21,18 @@ from .._execution.route import INFERENCE_ONLY
 from .._execution.route_cache import find_route, route_of
 from .._selection.settings import active_number
 from .flops import teach_flop_counters
-from .schema import FIRST_COUNT, NAMES, OVERLOADS, SAVED, differentiable, known_options, pack, unpack
+from .library import define_operator
+from .schema import (
+    FIRST_COUNT,
+    NAMES,
+    OVERLOADS,
+    SAVED,
+    SAVED_COUNT,
+    differentiable,
+    known_options,
+    pack,
+    unpack,
+)
 from .token import blank_token, issue_token, read_token, verify_token
 from .transforms import gradients
 
@@ -108,16 +119,8 @@ def _backward(
         ]
 
 
-def _backward_fake(
-    out: Tensor,
-    lse: Tensor,
-    saved: Tensor,
-    token: Tensor,
-    d_out: Tensor,
-    d_lse: Tensor | None,
-    *arguments: Any,
-) -> list[Tensor]:
-    return [empty_dense(tensor) for tensor in differentiable(*unpack(arguments)).values()]
+def _backward_fake(*arguments: Any) -> list[Tensor]:
+    return [empty_dense(x) for x in differentiable(*unpack(arguments[SAVED_COUNT:])).values()]
 
 
 class _Differentiable(torch.autograd.Function):
@@ -185,13 +188,8 @@ def _forward_with_autograd(keys: torch.DispatchKeySet, *arguments: Any) -> Any:
 
 _library = torch.library.Library("attn_dispatch", "FRAGMENT")
 for _overload, _schema in OVERLOADS.items():
-    for _name, _signature, _real, _fake in (
-        (f"forward{_overload}", f"({_schema}) -> (Tensor, Tensor, Tensor, Tensor)", _forward, _forward_fake),
-        (f"backward{_overload}", f"({SAVED}, {_schema}) -> Tensor[]", _backward, _backward_fake),
-    ):
-        _library.define(
-            _name + _signature, tags=[torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag]
-        )
-        torch.library.impl(f"attn_dispatch::{_name}", "default", _real)
-        torch.library.register_fake(f"attn_dispatch::{_name}", _fake)
+    define_operator(
+        f"forward{_overload}", f"({_schema}) -> (Tensor, Tensor, Tensor, Tensor)", _forward, _forward_fake
+    )
+    define_operator(f"backward{_overload}", f"({SAVED}, {_schema}) -> Tensor[]", _backward, _backward_fake)
     _library.impl(f"forward{_overload}", _forward_with_autograd, "Autograd", with_keyset=True)

@@ -22,6 +22,7 @@ _FIRST_SCHEMA = (
     "Tensor? kv_indices=None, SymInt? shared_prefix=None, bool? batch_invariant=None"
 )
 SAVED = "Tensor out, Tensor lse, Tensor saved, Tensor token, Tensor d_out, Tensor? d_lse"
+SAVED_COUNT = len(SAVED.split(","))
 # Later rows of the table that are not one argument of their own name.
 _LATER = {
     "block_size": "SymInt? block_q=None, SymInt? block_k=None",

@@ -16,6 +16,7 @@ from .._contract.arguments import Options, Tensors, trained_bits
 from .._contract.call import is_inference_only
 from .._contract.errors import UnsupportedError
 from .._contract.layout import saveable
+from .._contract.symbolic import runs_while_tracing
 from .._execution.route import INFERENCE_ONLY
 from .batching import is_legacy_batched, map_over, map_over_legacy
 from .chunked import in_chunks
@@ -33,6 +34,7 @@ def is_functionalized() -> bool:
     return _functorch.TransformType.Functionalize in kinds
 
 
+@runs_while_tracing
 def is_transformed() -> bool:
     """Tell whether a call needs the rules here. `functionalize` takes operators, and no autograd function."""
     if not (_functorch_is_active() or forward_ad._current_level >= 0) or is_functionalized():
@@ -40,10 +42,6 @@ def is_transformed() -> bool:
     if torch.compiler.is_compiling():  # Dynamo can't follow an autograd function that has such rules.
         torch.compiler.allow_in_graph(transformable)
     return True
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler: it runs while tracing.
-is_transformed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_plain_backward(d_out: Tensor, d_lse: Tensor | None) -> bool:

@@ -12,6 +12,7 @@ from .._contract.kinds import INDEX_DTYPES
 from .._contract.loose import as_int
 from .._contract.validation import reject
 from .._ops.append import find_plan, may_read_indices, pages_of, run_plan, write_tokens
+from .._torch.library import define_operator
 from .._torch.onnx import is_exporting_to_onnx
 from ._autocast import attend_as_original, cast, concatenated, under_autocast
 from ._flash_attn import described, returns_tensor_by_default, score_options
@@ -203,15 +204,13 @@ def _checked_cache_seqlens(
     return lengths.clone(memory_format=torch.contiguous_format)
 
 
-_CHECK = "attn_dispatch::checked_cache_seqlens"
-torch.library.define(
-    _CHECK,
+define_operator(
+    "checked_cache_seqlens",
     "(Tensor cache, Tensor new, Tensor lengths, Tensor? table, Tensor? cos, SymInt q_len, bool interleaved, "
     "bool queries_advance, str table_name) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
+    _checked_cache_seqlens,
+    lambda *given: given[2].new_empty(given[2].shape),
 )
-torch.library.impl(_CHECK, "default", _checked_cache_seqlens)
-torch.library.register_fake(_CHECK, lambda *given: given[2].new_empty(given[2].shape))
 
 
 def _check_lengths(lengths: list[int], added: int, limit: int, what: str) -> None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._core import Append, AppendPlan, Blank, Device, Step, get_config, is_aligned, is_per_token
+from .._core import Append, AppendPlan, Blank, Device, Step, capacity_of, get_config, is_aligned, is_per_token
 from ..jit import compiler
 from . import abi
 from .params import DTYPE_CODES, MAX_BLOCKS, MAX_LENGTH, address, ceil_div, row_strides, typed_strides
@@ -30,7 +30,7 @@ def serves(t: Append) -> bool:
         and all(x is None or x.device == t.k.device for x in t)
         and (t.k_cache.dtype, t.k_cache.shape[:3]) == (t.v_cache.dtype, t.v_cache.shape[:3])
         and (t.q is None or (t.q.dtype, t.q.shape[3]) == (t.k.dtype, t.k.shape[3]))
-        and 0 < t.capacity <= MAX_LENGTH
+        and 0 < capacity_of(t) <= MAX_LENGTH
         and _items(t) < MAX_BLOCKS // 2
     )
 
@@ -80,8 +80,8 @@ class KernelAppend(AppendPlan):
             batch=batch,
             pages=t.k_cache.shape[0],
             page_size=t.k_cache.shape[2],
-            capacity=t.capacity,
-            positions=t.capacity if t.cos is None else len(t.cos),
+            capacity=capacity_of(t),
+            positions=capacity_of(t) if t.cos is None else len(t.cos),
             pairs=0 if t.cos is None else t.cos.shape[1],
             step_queries=step.q_len if step else 0,
             interleaved=bool(step and step.interleaved),

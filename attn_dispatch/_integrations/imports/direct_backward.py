@@ -17,6 +17,7 @@ from ..._contract.validation import reject, require_own_places, validate
 from ..._execution.gather import gather
 from ..._execution.route_cache import find_route
 from ..._selection.settings import active_number
+from ..._torch.library import define_operator
 from ..._torch.schema import SCHEMA, known_options, pack, unpack
 from ...compat._autocast import HALVES, acceptable, under_autocast
 from ...compat._flash_attn import described
@@ -90,11 +91,6 @@ def _fake(d_out: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tens
     return [empty_dense(x) for x in arguments[:3]]
 
 
-_NAME = "attn_dispatch::direct_backward"
-torch.library.define(
-    _NAME,
-    f"(Tensor d_out, Tensor out, Tensor lse, {SCHEMA}) -> Tensor[]",
-    tags=[torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag],
+define_operator(
+    "direct_backward", f"(Tensor d_out, Tensor out, Tensor lse, {SCHEMA}) -> Tensor[]", _run, _fake
 )
-torch.library.impl(_NAME, "default", _run)
-torch.library.register_fake(_NAME, _fake)

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._api import explain
 from ..._contract.errors import InputError, UnsupportedError
+from ..._contract.symbolic import runs_while_tracing
 from ..._selection.scope import Scoped, scope
 from ..._selection.settings import get_config
 from ...compat import flex_attention, varlen_attn
@@ -95,6 +96,7 @@ def _flex_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwa
     return flex_attention(query, key, value, *args, **kwargs)
 
 
+@runs_while_tracing
 def _is_fused(
     device: torch.device, dtype: torch.dtype, head_dim: int, value_dim: int, training: bool, model: str | None
 ) -> bool:
@@ -103,7 +105,3 @@ def _is_fused(
         q, v = (torch.empty(1, 1, 128, dim, dtype=dtype, device=device) for dim in (head_dim, value_dim))
         chosen = explain(q.requires_grad_(training), q, v, score_mod=lambda score, *_: -score).backend
         return chosen is not None and (chosen != "math" or get_config().backend == "math")
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_is_fused._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ from transformers import masking_utils as hf  # type: ignore[import-not-found, u
 from transformers.utils.import_utils import is_tracing  # type: ignore[import-not-found, unused-ignore]
 
 from ..._contract.device import describe_device
+from ..._contract.symbolic import runs_while_tracing
 from ..._selection.settings import get_config
 from .structure import Structure, as_mask
 
@@ -100,6 +101,7 @@ def suits_function(sizes: tuple[int, int, int], tracing: bool, device: torch.dev
     return not tracing and math.prod(sizes) >= LEAST_SCORES_OF_FUNCTION and fuses_functions(device)
 
 
+@runs_while_tracing
 def fuses_functions(device: torch.device) -> bool:
     """Other backends take only the dense mask, so this holds where the settings leave the call to ours."""
     config = get_config()
@@ -107,10 +109,6 @@ def fuses_functions(device: torch.device) -> bool:
         return False
     found = describe_device(device, config.arch)
     return found.type == "cuda" and found.arch >= 80
-
-
-# What torch.compiler.assume_constant_result does.
-fuses_functions._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _recognize(function: Callable[..., Any]) -> _Pattern | None:
