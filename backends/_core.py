@@ -18,6 +18,7 @@ from attn_dispatch._contract.layout import (
     with_strides,
 )
 from attn_dispatch._contract.locks import new_lock
+from attn_dispatch._contract.recompute import own_autograd
 from attn_dispatch._contract.saved import STATISTICS, saved_form
 from attn_dispatch._contract.tolerance import judge
 from attn_dispatch._execution.gather import gather

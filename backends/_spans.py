@@ -124,11 +124,9 @@ class Span:
         columns: Tensor = key_indices // self.call.options.block_size[1]
         return columns.clamp_(max=blocks.shape[3] - 1)
 
-    def alibi(self, queries: slice, keys: slice | Tensor) -> Tensor | None:
+    def alibi(self, slopes: Tensor, queries: slice, keys: slice | Tensor) -> Tensor:
         """Return what ALiBi adds to a chunk's scores. A tensor of keys has their indices in the row."""
-        slopes, dtype = self.tensors.alibi_slopes, self.call.accumulator_dtype
-        if slopes is None:
-            return None
+        dtype = self.call.accumulator_dtype
         slopes = slopes[None] if slopes.dim() == 1 else slopes[self.rows]
         indices = self.key_indices(keys) if isinstance(keys, slice) else keys
         distances = (indices - self.positions(queries)).abs_().to(dtype)

@@ -1,6 +1,5 @@
 """Any derivative in plain PyTorch, a chunk of queries at a time, so that memory stays linear in length."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from .._contract.arguments import CAPTURED
 from .._contract.errors import UnsupportedError
 from .._contract.layout import to_canonical
+from .._contract.recompute import own_saved_tensors
 from .._execution.route import select
 from .._selection import registry
 from .._selection.backend import Chunk, Kept
@@ -39,7 +39,7 @@ def in_chunks(derivative: Derivative, inputs: Sequence[Tensor]) -> list[Tensor]:
     totals = [torch.zeros_like(like, dtype=dtype) for like in likes]
     mask = _dropout_mask(rest[-1]) if options.dropout_p else None
     math: Any = registry.load(registry.LAST_RESORT)
-    with torch._C._DisableAutocast(), _own_saved_tensors():
+    with torch._C._DisableAutocast(), own_saved_tensors():
         for chunk in math.chunks(call, viewed, mask) if t.q.numel() else ():
             parts = [part(chunk, name, x) for name, x in zip(derivative.inputs, inputs, strict=True)]
             with torch.enable_grad():
@@ -57,13 +57,6 @@ def _dropout_mask(token: Tensor) -> Kept:
         "forward mode and higher derivatives must draw the dropout mask again, which backend "
         f"{backend!r} can't. Forbid it, or force `flash`, `fp32` or `math`"
     )
-
-
-def _own_saved_tensors() -> contextlib.AbstractContextManager[object]:
-    """Keep the chunks' short-lived graphs out of an enclosing checkpoint. torch.func allows no hooks."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined, unused-ignore]
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def _differentiate(derivative: Derivative, chunk: Chunk, parts: list[Any], order: int) -> Sequence[Tensor]:

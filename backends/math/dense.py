@@ -60,10 +60,6 @@ class DenseChunk:
     def part(self, tensor: Tensor) -> Tensor:
         return self.span.part(tensor, self.queries, self.keys)
 
-    def alibi(self) -> Tensor | None:
-        unused = self.span.tensors.alibi_slopes is None
-        return None if unused else self.span.alibi(self.queries, self.key_indices())
-
     def hidden(self) -> list[Tensor]:
         hidden = self.span.hidden(self.queries, self.keys)
         others = unlisted(self.span, self.queries, self.keys) if isinstance(self.keys, slice) else None

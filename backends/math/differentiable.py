@@ -55,8 +55,10 @@ class DifferentiableChunk(Chunk):
         scores = dots * call.scale
         if call.softcap:
             scores = call.softcap * (scores / call.softcap).tanh()
-        for term in (parts.get("bias"), self.span.alibi(self.queries, self.keys)):
-            scores = scores if term is None else scores + term
+        if (bias := parts.get("bias")) is not None:
+            scores = scores + bias
+        if (slopes := self.span.tensors.alibi_slopes) is not None:
+            scores = scores + self.span.alibi(slopes, self.queries, self.keys)
         if (call.score_mod or call.mask_mod) and scores.numel():
             span = self.span
             functions = Functions(span, self.segment.rows(span), self.queries, span.key_indices(self.keys))

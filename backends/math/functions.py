@@ -1,15 +1,14 @@
 """A call's score_mod and mask_mod on a chunk of scores. Each value has only the axes that it depends on."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core import CAPTURED, TIES, Expression, Node, call_operator
+from .._core import CAPTURED, TIES, Expression, Node, call_operator, own_autograd
 from .._spans import Span
 
 # Takes the gradient of score_mod's results. Returns that of its scores, and adds to the captured tensors'.
@@ -58,14 +57,14 @@ class Functions:
                 loads.append((name, indices, elements.requires_grad_()))
             return elements
 
-        with _own_autograd():
+        with own_autograd():
             scores = scores.detach().requires_grad_()
             results = self.modified(scores, {}, hidden, load)
 
         def pull_back(d_results: Tensor, totals: Mapping[str, Tensor]) -> Tensor:
             if not results.requires_grad:
                 return torch.zeros_like(d_results)
-            with _own_autograd():
+            with own_autograd():
                 leaves = [scores, *(elements for _, _, elements in loads)]
                 d_scores, *grads = torch.autograd.grad(results, leaves, d_results, allow_unused=True)
             for (name, indices, _), grad in zip(loads, grads, strict=True):
@@ -175,14 +174,3 @@ def _compute(node: Node, operands: list[Tensor], real: torch.dtype) -> Tensor:
         return torch.div(*operands, rounding_mode="floor")  # Unlike floor_divide, it has a derivative.
     result: Tensor = getattr(torch, node.op)(*operands)
     return result
-
-
-@contextlib.contextmanager
-def _own_autograd() -> Iterator[None]:
-    """A compiled graph runs the backward pass below autograd, and perhaps inside a checkpoint's hooks."""
-    hooks: Any = contextlib.nullcontext()
-    if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined, unused-ignore]
-        hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    autograd = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
-    with autograd, hooks, torch.enable_grad():
-        yield

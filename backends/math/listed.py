@@ -70,10 +70,6 @@ class ListedChunk:
     def _whole_rows(self, tensor: Tensor) -> Tensor:
         return self.span.part(tensor, self.queries, slice(0, self.span.keys.stop - self.span.keys.start))
 
-    def alibi(self) -> Tensor | None:
-        unused = self.span.tensors.alibi_slopes is None
-        return None if unused else self.span.alibi(self.queries, self.key_indices())
-
     def hidden(self) -> list[Tensor]:
         span, mask = self.span, self.span.tensors.mask
         by_list = [self._absent, *outside_band(span.call, span.positions(self.queries), self._indices)]

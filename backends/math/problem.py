@@ -93,8 +93,8 @@ class Problem:
             scores = squashed.mul_(call.softcap)
         if t.bias is not None:
             scores += chunk.part(t.bias)
-        if (alibi := chunk.alibi()) is not None:
-            scores += alibi
+        if t.alibi_slopes is not None:
+            scores += self._span.alibi(t.alibi_slopes, chunk.queries, chunk.key_indices())
         hidden, pull_back = chunk.hidden(), None
         if (call.score_mod or call.mask_mod) and scores.numel():
             functions = Functions(self._span, self._sequences, chunk.queries, chunk.key_indices())

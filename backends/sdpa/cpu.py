@@ -92,7 +92,7 @@ class _MaskedPlan(ChunkedPlan):
 
 def _additive_mask(span: Span, queries: slice, keys: slice) -> Tensor | None:
     t, dtype = span.tensors, span.call.accumulator_dtype
-    additive = span.alibi(queries, keys)
+    additive = None if t.alibi_slopes is None else span.alibi(t.alibi_slopes, queries, keys)
     if t.bias is not None:
         bias = span.part(unexpanded(t.bias), queries, keys).to(dtype)
         additive = bias if additive is None else additive + bias

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from .. import _additive
-from .._core import Call, Device, Gradients, Plan, Support, Tensors
+from .._core import Call, Device, Gradients, Plan, Support, Tensors, own_autograd
 from .._library_plan import LibraryPlan
 from .._spans import PER_ROW
 from .padded import MaskedPlan
@@ -58,12 +58,7 @@ class _TorchPlan(LibraryPlan):
         return self._attend(tensors), unused_lse, None
 
     def gradients(self, tensors: Tensors, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
-        # A compiled graph runs this below autograd, and perhaps inside a checkpoint's hooks.
-        with (
-            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-            torch.enable_grad(),
-        ):
+        with own_autograd():
             q, k, v = (x.detach().requires_grad_() for x in tensors[:3])
             again = self._attend(tensors._replace(q=q, k=k, v=v))
             return Gradients(*torch.autograd.grad(again, (q, k, v), d_out))
