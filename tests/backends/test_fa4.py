@@ -8,7 +8,6 @@ import torch
 import attn_dispatch
 from attn_dispatch._contract.device import absent_gpu
 from attn_dispatch._execution import route
-from attn_dispatch._selection import registry
 from attn_dispatch.backends import fa4
 from attn_dispatch.backends.fa4 import library
 
@@ -202,12 +201,3 @@ def test_softcap_training_is_left_to_kernels_with_an_exact_delta():
     q = torch.empty(2, 4, 4096, 128, dtype=BF16, device="meta", requires_grad=True)
     with attn_dispatch.configure(arch="sm_100"):
         assert [attn_dispatch.explain(q, q, q, softcap=cap).backend for cap in (30.0, 0)] == ["flash", "fa4"]
-
-
-@pytest.mark.usefixtures("fresh")
-def test_a_plug_in_keeps_the_name():
-    class Older(type(registry.load("math"))):
-        name = "fa4"
-
-    attn_dispatch.register_backend(Older)
-    assert attn_dispatch.explain(**qkv(), backend="fa4").backend == "fa4"

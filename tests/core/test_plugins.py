@@ -46,6 +46,7 @@ def test_avoided_calls_are_served_only_when_forced():
     ("backend", "words"),
     [
         (Spy("math"), "reserved"),
+        (Spy("fa4"), "reserved"),
         (Spy("Auto"), "reserved"),
         (Spy("a,b"), "'a,b'"),
         (Spy(None), "None"),
