@@ -1,7 +1,7 @@
 """All that backends use of the core, so that they do not depend on how it is laid out."""
 
 from attn_dispatch._contract import log
-from attn_dispatch._contract.append import Append, Step, is_per_token
+from attn_dispatch._contract.append import Append, Step, capacity_of, is_per_token
 from attn_dispatch._contract.arguments import CAPTURED, Gradients, Options, Tensors
 from attn_dispatch._contract.call import FEATURES, PERMISSIONS, Call, describe
 from attn_dispatch._contract.device import OLD_GPU_CURE, Device
@@ -18,6 +18,7 @@ from attn_dispatch._contract.layout import (
     with_strides,
 )
 from attn_dispatch._contract.locks import new_lock
+from attn_dispatch._contract.recompute import own_autograd
 from attn_dispatch._contract.saved import STATISTICS, saved_form
 from attn_dispatch._contract.select import Indexer, Selection, lists_shape, select_in_chunks
 from attn_dispatch._contract.tolerance import judge
