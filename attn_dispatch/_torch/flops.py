@@ -13,14 +13,14 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .._contract.arguments import Options, Tensors
 from .._execution.adapt import canonical
-from .schema import SAVED, unpack
+from .schema import SAVED_COUNT, unpack
 
 
 def _pairs(t: Tensors, options: Options) -> Any:
     """`t` is in canonical layout."""
     batch, heads, q_len, _ = t.q.shape
     if t.kv_indices is not None:
-        return batch * heads * q_len * t.kv_indices.shape[3]
+        return batch * heads * q_len * t.kv_indices.shape[3] * options.index_block
     kv_len = t.k.shape[2] * (1 if t.block_table is None else t.block_table.shape[1])
     if t.cu_seqlens_q is not None and t.cu_seqlens_k is not None and not (t.q.is_meta or is_fake(t.q)):
         return heads * int((t.cu_seqlens_q.diff().long() * t.cu_seqlens_k.diff()).sum())
@@ -38,7 +38,7 @@ def _forward(*arguments: Any, out_val: object) -> Any:
 
 
 def _backward(*arguments: Any, out_val: object) -> Any:
-    return _count(arguments[len(SAVED.split(",")) :], 3, 2)
+    return _count(arguments[SAVED_COUNT:], 3, 2)
 
 
 def teach_flop_counters() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .._contract.arguments import ARGUMENTS, CAPTURED, DEFAULT_OPTIONS, Options, Tensors, trained_names
+from .._contract.symbolic import is_known
 from .._execution.gather import new_tuple
 
 # Exported graphs hold these by position, so they stay as they are. Later arguments follow, with defaults.
@@ -22,13 +23,16 @@ _FIRST_SCHEMA = (
     "Tensor? kv_indices=None, SymInt? shared_prefix=None, bool? batch_invariant=None"
 )
 SAVED = "Tensor out, Tensor lse, Tensor saved, Tensor token, Tensor d_out, Tensor? d_lse"
+SAVED_COUNT = len(SAVED.split(","))
 # Later rows of the table that are not one argument of their own name.
 _LATER = {
     "block_size": "SymInt? block_q=None, SymInt? block_k=None",
     "mask_mod": ", ".join(
         ["str? mask_mod=None", "int? trained=None", *(f"Tensor? {name}=None" for name in CAPTURED)]
     ),
-    "precision": "str? precision=None, bool? padded_if_square=None, str? settings=None",
+    "precision": "str? precision=None, bool? padded_if_square=None, str? settings=None, "
+    "bool? prefers_8bit=None",
+    "index_block": "SymInt? index_block=None",
 }
 
 
@@ -65,6 +69,7 @@ def pack(tensors: Tensors, options: Options) -> list[Any]:
         "left": -1 if left is None else left,
         "right": -1 if right is None else right,
         "offset": 0 if options.causal == "top_left" else options.q_offset,
+        "index_block": None if is_known(options.index_block == 1) else options.index_block,
     }
     packed = [
         renamed[name] if name in renamed else getattr(options if name in _SCALAR_NAMES else tensors, name)
@@ -80,6 +85,8 @@ def _options(scalars: tuple[Any, ...]) -> Options:
     named["window"], named["q_offset"] = (named["left"], named["right"]), named["offset"]
     if named["block_q"] is not None:
         named["block_size"] = named["block_q"], named["block_k"]
+    if named["index_block"] is None:
+        named["index_block"] = 1
     return Options._make(map(named.get, Options._fields))
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from .._contract.append import Append, Step, capacity_of
-from .._contract.arguments import BOTTOM_RIGHT_WISH, INVARIANCE_WISH
 from .._contract.call import accumulator_dtype
 from .._contract.kinds import INDEX_DTYPES
 from .._contract.loose import as_int
 from .._contract.validation import reject
 from .._ops.append import find_plan, may_read_indices, pages_of, run_plan, write_tokens
+from .._torch.library import define_operator
 from .._torch.onnx import is_exporting_to_onnx
 from ._autocast import attend_as_original, cast, concatenated, under_autocast
 from ._flash_attn import described, returns_tensor_by_default, score_options
@@ -54,7 +54,7 @@ def flash_attn_with_kvcache(
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["kv_starts"], options["return_lse"] = cache_leftpad, return_softmax_lse
     if num_splits == 1:
-        options[INVARIANCE_WISH] = True
+        options["_batch_invariant"] = True
     rotary = rotary_cos, rotary_sin, bool(rotary_interleaved), queries_advance(causal, window_size)
     q, k_cache, v_cache = append_step(
         q, k_cache, v_cache, k, v, cache_seqlens, cache_batch_idx, block_table, rotary, options
@@ -143,7 +143,7 @@ def append_step(
         else:
             before = _lengths_before(t, length) if before is None else before
             q, lengths, q_offset = _step_in_torch(t, step, q, before)
-    options["kv_lens"], options["block_table"], options[BOTTOM_RIGHT_WISH] = lengths, block_table, True
+    options["kv_lens"], options["block_table"], options["_bottom_right"] = lengths, block_table, True
     if block_table is not None and added > 1:
         # A row's keys end at its first token without a page. Its queries keep their positions.
         options["q_offset"] = q_offset
@@ -204,15 +204,13 @@ def _checked_cache_seqlens(
     return lengths.clone(memory_format=torch.contiguous_format)
 
 
-_CHECK = "attn_dispatch::checked_cache_seqlens"
-torch.library.define(
-    _CHECK,
+define_operator(
+    "checked_cache_seqlens",
     "(Tensor cache, Tensor new, Tensor lengths, Tensor? table, Tensor? cos, SymInt q_len, bool interleaved, "
     "bool queries_advance, str table_name) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
+    _checked_cache_seqlens,
+    lambda *given: given[2].new_empty(given[2].shape),
 )
-torch.library.impl(_CHECK, "default", _checked_cache_seqlens)
-torch.library.register_fake(_CHECK, lambda *given: given[2].new_empty(given[2].shape))
 
 
 def _check_lengths(lengths: list[int], added: int, limit: int, what: str) -> None:

@@ -4,10 +4,10 @@ import dataclasses
 
 import torch
 
-from .._core import Call, Device, Support, TangentPlan, Tensors
+from .._core import Call, Device, Indexer, Selection, SelectPlan, Support, TangentPlan, Tensors
 from ..kernels.backend import KernelBackend, Ranking
 from ..kernels.family import CACHES, GENERAL
-from . import eight_bit, ranking
+from . import eight_bit, ranking, select
 from .head_dims import WIDEST_HEAD, WIDEST_KEY
 from .sm80 import tangent
 
@@ -16,7 +16,7 @@ _SUPPORT = Support(
     min_arch=75,
     dtypes=(torch.float16, torch.bfloat16),
     max_head_dim=WIDEST_KEY,
-    features=GENERAL | CACHES | {"kv_indices", "batch_invariant", "8bit"},
+    features=GENERAL | CACHES | {"kv_indices", "index_block", "batch_invariant", "8bit"},
     backward=True,
     backward_reads_output=True,
     flash_attention=True,
@@ -48,6 +48,11 @@ class FlashBackend(KernelBackend):
 
     def prepare_tangent(self, call: Call, tensors: Tensors) -> TangentPlan | None:
         return tangent.Sm80Tangent(self.name, call, tensors) if tangent.serves(call) else None
+
+    def prepare_select(self, device: Device, tensors: Indexer, selection: Selection) -> SelectPlan | None:
+        if device.arch < _SUPPORT.min_arch or tensors.q.dtype not in self.support(device).dtypes:
+            return None
+        return None if self.unavailable(device) else select.prepare(self.name, device, tensors, selection)
 
 
 BACKEND = FlashBackend()

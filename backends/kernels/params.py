@@ -101,6 +101,7 @@ def variant_defines(call: Call, t: Tensors) -> Defines:
         ("ALIBI", t.alibi_slopes is not None),
         ("DROPOUT", call.dropout_p > 0),
         ("PAGED", t.block_table is not None),
+        ("INDEX_BLOCK", min(call.options.index_block, MAX_LENGTH)),
         ("MAY_HAVE_BOUNDS", True),
         ("EIGHT_BIT", 0),
         ("SCALES_SCORES", tiny_scale or not call.features.isdisjoint({"bias", "alibi", "score_mod"})),
@@ -142,13 +143,24 @@ def typed_strides(tensor: Tensor | None) -> bytes:
     return abi.TypedStrides(outer, tensor.stride(-1), DTYPE_CODES[tensor.dtype])
 
 
+def listed_keys(call: Call, t: Tensors) -> int:
+    """Return how many keys a query's list in kv_indices has room for."""
+    return 0 if t.kv_indices is None else int(t.kv_indices.shape[3] * call.options.index_block)
+
+
+def list_packer(lists: Tensor | None) -> abi.Packer:
+    """Return a function that packs `KeyLists`, given the address of kv_indices."""
+    length = 0 if lists is None else lists.shape[3]
+    return abi.packer("KeyLists", strides=score_strides(lists), length=length, dtype=_dtype_code(lists))
+
+
 def block_size(call: Call) -> tuple[int, int]:
     """Return the queries and keys of a block_mask's blocks, cut to what any length fits in."""
     queries, keys = call.options.block_size or (1, 1)
     return min(queries, MAX_LENGTH + 1), min(keys, MAX_LENGTH + 1)
 
 
-def _divisor(value: int) -> bytes:
+def divisor(value: int) -> bytes:
     """Exact for every dividend below 2**31 (Granlund and Montgomery, 1994)."""
     shift = 31 + (value - 1).bit_length()
     return abi.Divisor(ceil_div(2**shift, value), shift)
@@ -184,8 +196,8 @@ def problem_packer(call: Call, t: Tensors) -> abi.Packer:
         scale=call.scale,
         softcap=call.softcap,
         scale_over_softcap=call.scale / call.softcap if call.softcap else 0,
-        block_queries=_divisor(block_queries),
-        block_keys=_divisor(block_keys),
+        block_queries=divisor(block_queries),
+        block_keys=divisor(block_keys),
         captured=functions.captured_axes(t),
     )
 
@@ -206,5 +218,5 @@ def pack_problem(pack: abi.Packer, call: Call, shapes: Shapes) -> bytes:
         window_right=_OPEN if call.right is None else call.right,
         k_rows=call.kv_len if paged else page_size,
         page_size=page_size,
-        page_keys=_divisor(page_size) if paged else b"",
+        page_keys=divisor(page_size) if paged else b"",
     )

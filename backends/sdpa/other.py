@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from .. import _additive
-from .._core import Call, Device, Gradients, Plan, Support, Tensors
+from .._core import Call, Device, Gradients, Plan, Support, Tensors, own_autograd
+from .._library_plan import LibraryPlan
 from .._spans import PER_ROW
 from .padded import MaskedPlan
 
@@ -51,29 +52,13 @@ def _is_fused(call: Call) -> bool:
     return SDPBackend(choice) != SDPBackend.MATH
 
 
-class _TorchPlan(Plan):
-    def __init__(self, call: Call) -> None:
-        self._call = call
-
+class _TorchPlan(LibraryPlan):
     def forward(self, tensors: Tensors) -> tuple[Tensor, Tensor | None, Tensor | None]:
         unused_lse = self._call.new_lse().zero_() if self._call.training else None
         return self._attend(tensors), unused_lse, None
 
-    def backward(
-        self,
-        tensors: Tensors,
-        out: Tensor,
-        lse: Tensor,
-        saved: Tensor | None,
-        d_out: Tensor,
-        d_lse: Tensor | None,
-    ) -> Gradients:
-        # A compiled graph runs this below autograd, and perhaps inside a checkpoint's hooks.
-        with (
-            torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
-            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-            torch.enable_grad(),
-        ):
+    def gradients(self, tensors: Tensors, out: Tensor, lse: Tensor, d_out: Tensor) -> Gradients:
+        with own_autograd():
             q, k, v = (x.detach().requires_grad_() for x in tensors[:3])
             again = self._attend(tensors._replace(q=q, k=k, v=v))
             return Gradients(*torch.autograd.grad(again, (q, k, v), d_out))
