@@ -17,6 +17,7 @@ from attn_dispatch._selection.pins import pin
 from .contract.test_cache_prefill import LAYOUTS, prefill
 from .contract.test_decoding import CASES, CHUNKS
 from .contract.test_edge_cases import out_of_range_indices
+from .kernels import list_calls as lists
 from .kernels import wide_calls as wide
 from .kernels.test_biases_and_masks import padded
 from .kernels.test_eight_bit import OPTIONS_IN_8_BITS
@@ -65,6 +66,13 @@ def main():
         index::count
     ]:
         run(arguments, options.backend)
+    made = [make() for make in (lists.WIDE | lists.NARROW).values()]
+    for arguments in [*made, *lists.wild_list_calls()][index::count]:
+        for deterministic in (False, True):
+            with attn_dispatch.configure(deterministic=deterministic):
+                run(arguments, options.backend)
+        if arguments["k"].shape[-1] > 256:
+            run(lists.aliased(moved(arguments, "cuda")), options.backend)
     pins.enter_context(any_prefix_shared())
     made = [make() for cases in (wide.LATENT, wide.PREFIXED, wide.TRAINING) for make in cases.values()]
     for arguments in [*made, *wide.wild_calls()][index::count]:

@@ -58,13 +58,6 @@ class Support:
             reasons.append(f"takes head dims up to {self.max_head_dim}, not {widest}")
         if kind.training and not self.backward:
             reasons.append("has no backward pass")
-
-    def merging_kv(self) -> "Plan":
-        """Not for plug-ins: return the plan for a call whose `v` is its `k`, to autograd.
-
-        Its `backward` may return the sum of their gradients for `k`, and zeros for `v`.
-        """
-        return self
         missing = kind.features.difference(self.features, PERMISSIONS)
         texts = FEATURES
         if kind.other_operations:
@@ -101,6 +94,13 @@ class Plan(ABC):
     ) -> Gradients:
         """Return the gradients; the bias's only if the call has the feature `bias_grad`."""
         raise UnsupportedError(f"{type(self).__name__} has no backward pass")
+
+    def merging_kv(self) -> "Plan":
+        """Not for plug-ins: return the plan for a call whose `v` is its `k`, to autograd.
+
+        Its `backward` may return the sum of their gradients for `k`, and zeros for `v`.
+        """
+        return self
 
 
 class DirectPlan(Plan):

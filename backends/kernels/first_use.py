@@ -121,7 +121,9 @@ def _verdict(backend: str, program: Program, tensors: Tensors) -> bytes:
     verdict = _try(backend, trial)
     if verdict != PASSED or "latent" not in program.variants:
         return verdict
-    arguments = arguments | {"v": arguments["k"].detach()[..., : call.value_dim].requires_grad_(call.training)}
+    arguments = arguments | {
+        "v": arguments["k"].detach()[..., : call.value_dim].requires_grad_(call.training)
+    }
     tensors = tensors._replace(v=tensors.k[..., : call.value_dim])
     return _try(backend, trial._replace(arguments=arguments, tensors=tensors))
 

@@ -307,9 +307,9 @@ struct KeySums {
 struct ListArguments {
   TiledArguments tiled;  // Its tiles are of an item's queries. It has no Outputs and no Split.
   Gradients gradients;
-  KeySums sums;  // In a deterministic pass, a row for each of union_rows.
   void *weights, *positions;  // The Workspace of lists/item.cuh.
   int *entry_rows, *union_rows;
+  KeySums sums;  // In a deterministic pass, a row for each of union_rows.
   u32* counter;  // For dynamic scheduling, and starts at 0.
   u32 first_item, items;
   int entries;  // The length of a list, rounded up to whole tiles.
@@ -318,9 +318,9 @@ struct ListArguments {
 // lists/add_rows.cu
 struct AddRowsArguments {
   KeySums sums;
-  const float* rows;    // One for each entry.
-  const int* sum_rows;  // In ascending order.
-  const i64* entries;   // In that same order.
+  const float* stored;
+  const int* rows;   // The rows of the sums that those belong to, sorted.
+  const i64* order;  // Where each of those is stored.
 };
 
 // lists/finish.cu

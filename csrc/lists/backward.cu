@@ -1,9 +1,9 @@
 // The backward pass for lists of keys (kv_indices).
 //
-// Each query has its own keys, so dK and dV go out through atomic adds, whose rate bounds the pass. It pays to
-// sum over many heads and queries before each add, and more than a block can hold dQ for. So a block takes a
-// few neighbouring queries in three steps. It computes their dQ, and leaves P and dS in its own workspace. It
-// finds the union of their lists. Then it computes dK and dV for that union.
+// Each query has its own keys, so dK and dV go out through atomic adds, whose rate bounds the pass. It pays
+// to sum over many heads and queries before each add, and more than a block can hold dQ for. So a block takes
+// a few neighbouring queries in three steps. It computes their dQ, and leaves P and dS in its own workspace.
+// It finds the union of their lists. Then it computes dK and dV for that union.
 //
 // With kOrdered, the last step stores its rows, and add_rows.cu adds them in a fixed order.
 // Waits: the block syncs between the steps. Each step's header has the rest.
@@ -20,7 +20,8 @@ namespace ad {
 DEVICE void write_query_gradients(const Item& item) {
   constexpr u32 kTilesOfQuery = kItemHeads / kRows;
 #pragma unroll 1
-  for (u32 tile = kSquads == 1 ? 0 : warp_index() / kSquadWarps; tile < item.queries * kTilesOfQuery; tile += kSquads)
+  for (u32 tile = kSquads == 1 ? 0 : warp_index() / kSquadWarps; tile < item.queries * kTilesOfQuery;
+       tile += kSquads)
     write_query_gradient(item, tile / kTilesOfQuery, tile % kTilesOfQuery * kRows);
   __syncthreads();
 }
@@ -36,26 +37,11 @@ DEVICE u32 draw_item(const ListArguments& args) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) lists_backward(const ListArguments args) {
-#if STAGGER
-  for (const i64 until = clock64() + i64(STAGGER) * args.entries * (blockIdx.x * 37 % 64) / 64; clock64() < until;) {}
-#endif
   for (u32 index = blockIdx.x; index < args.items; index = draw_item(args)) {
     const Item item(args, args.first_item + index);
     if (item.queries <= 0) continue;
-#if CLOCKS
-    const i64 t0 = clock64();
-    write_query_gradients(item);
-    const i64 t1 = clock64();
-    const int keys = ListUnion(item).build();
-    const i64 t2 = clock64();
-    if (CLOCKS == 1) add_key_gradients(item, keys);
-    const i64 t3 = clock64();
-    u64* c = reinterpret_cast<u64*>(args.counter) + 1;
-    if (threadIdx.x == 0) atomicAdd(c, u64(t1 - t0)), atomicAdd(c + 1, u64(t2 - t1)), atomicAdd(c + 2, u64(t3 - t2)), atomicAdd(c + 3, u64(keys));
-#else
     write_query_gradients(item);
     add_key_gradients(item, ListUnion(item).build());
-#endif
   }
 }
 

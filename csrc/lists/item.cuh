@@ -84,7 +84,8 @@ struct Workspace {
 
   // These have an element for each entry of a query's list.
   DEVICE WeightRow* weights(int kind, int query) const {
-    return static_cast<WeightRow*>(args.weights) + (kWeightKinds * (i64(first) + query * args.entries) + kind * args.entries);
+    return static_cast<WeightRow*>(args.weights) +
+           (kWeightKinds * (i64(first) + query * args.entries) + kind * args.entries);
   }
   DEVICE int* entry_rows(int query) const { return args.entry_rows + (first + query * args.entries); }
 

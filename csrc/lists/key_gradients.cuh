@@ -35,7 +35,8 @@ class KeyProduct {
     for (int n = 0; n < kItemQueries * Piece::kLaneRows; ++n) {
       const int query = n / Piece::kLaneRows, r = n % Piece::kLaneRows;
       const Entry entry = positions[r].at[query];
-      const Run* runs = opaque(reinterpret_cast<const Run*>(own.weights(kind_, query) + entry) + lane_index() % 4);
+      const Run* runs =
+          opaque(reinterpret_cast<const Run*>(own.weights(kind_, query) + entry) + lane_index() % 4);
 #pragma unroll
       for (int k = 0; k < kItemHeads / kStep; k += kRunSteps) {
         const Run run = load_once(runs + k / kRunSteps * 4, entry != kUnlisted);
@@ -63,7 +64,8 @@ class KeyProduct {
   // That permutes the summed axis, so the tile's rows are permuted alike.
   static DEVICE int head_at(u32 row) {
     const u32 fragment = row % 8 / 2 * kRunSteps + row / kStep % kRunSteps;
-    return row / (kRunSteps * kStep) * kRunSteps * kStep + fragment / 4 * kStep + (row & 9) + fragment % 4 * 2;
+    return row / (kRunSteps * kStep) * kRunSteps * kStep + fragment / 4 * kStep + (row & 9) +
+           fragment % 4 * 2;
   }
 
   const int kind_;
@@ -110,7 +112,8 @@ class KeyGradientSlice {
   // Keys past the union's end repeat its last, and are not added.
   DEVICE void load_positions(int first) {
 #pragma unroll
-    for (int r = 0; r < Piece::kLaneRows; ++r) positions_[r] = own_.positions()[lesser(first + lane_row(r), keys_ - 1)];
+    for (int r = 0; r < Piece::kLaneRows; ++r)
+      positions_[r] = own_.positions()[lesser(first + lane_row(r), keys_ - 1)];
   }
 
   DEVICE void load_weights(int first) {

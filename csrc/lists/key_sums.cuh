@@ -51,7 +51,8 @@ class KeySumWriter {
         float sums[2][4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const float low = factor * product.at(r, 8 * line + i), high = factor * product.at(r, 8 * line + 4 + i);
+          const float low = factor * product.at(r, 8 * line + i),
+                      high = factor * product.at(r, 8 * line + 4 + i);
           const float got = __shfl_xor_sync(kAllLanes, odd ? low : high, 4);
           sums[0][i] = odd ? got : low;
           sums[1][i] = odd ? high : got;

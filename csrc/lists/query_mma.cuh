@@ -1,9 +1,9 @@
 // An item's first step on mma.sync.
 //
-// Tiling: a squad of warps takes kRows heads of one query, through a ring of its own. As in wide/mma.cu, every
-// 16 heads have a team of kSlices warps, which split the head dim. A warp keeps its slices of Q, dO and dQ in
-// registers, and the team adds up its parts of S and dP in shared memory.
-// Waits: for each tile the squad syncs once, which also frees the tile before, and each team once.
+// Tiling: a squad of warps takes kRows heads of one query, through a ring of its own. As in wide/mma.cu,
+// every 16 heads have a team of kSlices warps, which split the head dim. A warp keeps its slices of Q, dO and
+// dQ in registers, and the team adds up its parts of S and dP in shared memory. Waits: for each tile the
+// squad syncs once, which also frees the tile before, and each team once.
 #pragma once
 
 #include "lists/query_tile.cuh"
@@ -12,13 +12,14 @@ namespace ad {
 
 constexpr int kSlices = SLICES, kSquadWarps = kRows / Mma::kRows * kSlices;
 constexpr int kSquads = kWarps / kSquadWarps, kSquadThreads = kSquadWarps * kWarpSize;
-constexpr int kKeySlice = round_up(kHeadDim, kSlices * kStep) / kSlices;
-constexpr int kValueSlice = round_up(kValueDim, kSlices * kStep) / kSlices;
+constexpr int kKeySlice = round_up(kHeadDim, kSlices* kStep) / kSlices;
+constexpr int kValueSlice = round_up(kValueDim, kSlices* kStep) / kSlices;
 
 template <int kSlice>
-using RingTile = SharedTile<kTileKeys, round_up(kSlices * kSlice, kLineValues)>;
+using RingTile = SharedTile<kTileKeys, round_up(kSlices* kSlice, kLineValues)>;
 using Stage = RingStage<RingTile<kKeySlice>, RingTile<kLatent ? kKeySlice : kValueSlice>>;
-static_assert(SHARED_BYTES >= kSquads * Stage::kRingBytes + (kSlices > 1) * kWarps * 2 * sizeof(SharedScores));
+static_assert(SHARED_BYTES >=
+              kSquads * Stage::kRingBytes + (kSlices > 1) * kWarps * 2 * sizeof(SharedScores));
 
 // Loads a warp's slice of Q or dO, with zeros for missing heads and columns.
 template <int kWidth, int kSlice>

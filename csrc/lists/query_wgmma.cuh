@@ -27,7 +27,8 @@ union HandOver {
   SharedScores factors;
   Chunk d_scores[kTileKeys / kStep][kWarpSize];
 };
-static_assert(SHARED_BYTES >= QueryTile::kBytes + OutputTile::kBytes + Stage::kRingBytes + kGroupWarps * sizeof(HandOver));
+static_assert(SHARED_BYTES >=
+              QueryTile::kBytes + OutputTile::kBytes + Stage::kRingBytes + kGroupWarps * sizeof(HandOver));
 
 DEVICE QueryTile query_tile() { return {shared_base()}; }
 DEVICE OutputTile output_tile() { return {query_tile().end()}; }
@@ -150,7 +151,8 @@ DEVICE void run_copier(const Item& item, int query, int first_head, int twins) {
 
 DEVICE void write_query_gradient(const Item& item, int query, int first_head) {
   const int warp = warp_index();
-  warp < kGroupWarps ? run_scorer(item, query, first_head, warp) : run_copier(item, query, first_head, warp - kGroupWarps);
+  warp < kGroupWarps ? run_scorer(item, query, first_head, warp)
+                     : run_copier(item, query, first_head, warp - kGroupWarps);
   __syncthreads();
 }
 

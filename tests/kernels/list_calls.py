@@ -37,6 +37,12 @@ def _with_every_option(heads, dim, value_dim):
     }
 
 
+def _with_colliding_keys():
+    """These keys are as far apart as the tables of csrc/lists/union.cuh are long."""
+    keys = [first + (size * 1024 // 8 - 1) * n for first, size in enumerate((99, 163, 227)) for n in range(2)]
+    return listed(4, 16, kv_len=max(keys) + 1) | {"kv_indices": torch.tensor(keys).expand(1, 1, 3, 6)}
+
+
 WIDE = {
     "128 latent heads": lambda: listed(128, 576, 512, q_len=2, count=140, kv_len=200) | {"causal": True},
     "64 heads of 512": lambda: listed(64, 512, q_len=2) | {"sinks": randn(64), "return_lse": True},
@@ -45,6 +51,10 @@ WIDE = {
 }
 NARROW = {
     "small groups": lambda: listed(24, 128, kv_heads=2, batch=2, q_len=67, count=20),
+    "runs of four": lambda: (
+        listed(12, 256, q_len=19) | {"kv_indices": key_lists((1, 1, 19, 9), 23), "index_block": 4}
+    ),
+    "keys that share a slot": _with_colliding_keys,
     "packed": listed_and_packed,
     "several items to a query": lambda: listed(136, 72, 200, count=33),
     "every option": lambda: _with_every_option(3, 200, 24),

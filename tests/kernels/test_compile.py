@@ -52,11 +52,14 @@ WIDE_CALLS = {
     "latent in 99 KB": (86, MLA | {"features": "indices"}),
     "training": (90, {"dim": 512, "features": "causal training"}),
     "short training": (90, {"dim": 512, "q_len": 64, "features": "causal training"}),
+    "lists": (90, MLA | {"q_len": 64, "features": "training indices"}),
     "invariant": (75, {"dim": 128, "q_len": 1, "features": "batch_invariant"}),
 }
 MORE_WIDE_CALLS = [
     MLA | {"features": "paged"},
     MLA | {"features": "indices"},
+    MLA | {"features": "training indices"},
+    {"dim": 128, "group": 16, "features": "training indices deterministic"},
     MLA | {"group": 16, "features": "paged int8"},
     MLA | {"group": 16, "features": "paged prefix"},
     {"dim": 128, "q_len": 1, "features": "paged prefix"},
@@ -109,7 +112,9 @@ def test_wide_kernels_keep_their_sums_in_registers(arch, call, monkeypatch, requ
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")
     require_nvrtc(arch)
     variants = [
-        v for v in flash_variants(arch, **call) if v.source.startswith(("wide/", "strips/", "sm80/backward"))
+        v
+        for v in flash_variants(arch, **call)
+        if v.source.startswith(("wide/", "strips/", "lists/", "sm80/backward"))
     ]
     assert variants
     latent = [variant for variant in variants if dict(variant.defines).get("LATENT")]

@@ -173,6 +173,8 @@ MLA = {"q": meta(32, 128, 1, 576), "k": meta(32, 1, 4096, 576), "v": meta(32, 1,
 ONLY_FLASH = {
     "latent": MLA,
     "top-k": MLA | {"kv_indices": meta(32, 1, 1, 2048, dtype=torch.int32)},
+    "top-k training": MLA
+    | {"q": meta(32, 128, 64, 576, grad=True), "kv_indices": meta(32, 1, 64, 2048, dtype=torch.int32)},
     "wide training": dict.fromkeys("qkv", meta(2, 4, 4096, 512, grad=True)),
     "shared prefix": LARGE["paged"] | {"shared_prefix": 1536},
     "invariant step": dense(16, 1, 8192),

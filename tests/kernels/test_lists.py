@@ -1,4 +1,4 @@
-"""flash's backward pass for kv_indices. Only the cases in QUICK are emulated, unless --emulate-all is given."""
+"""flash's backward pass for kv_indices. Only the cases in QUICK are emulated without --emulate-all."""
 
 import pytest
 import torch

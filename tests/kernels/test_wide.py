@@ -255,6 +255,7 @@ INT8 = {"dtype": torch.int8, "k_scale": 0.1, "v_scale": 0.1}
         ((90, 128, 1, 576, 512), LISTS, ["wide/wgmma"]),
         ((89, 128, 1, 576, 512), LISTS, ["wide/mma"]),
         ((90, 8, 1, 128, 128), LISTS, ["wide/mma"]),
+        ((90, 128, 1, 576, 512), LISTS | {"grad": True}, ["wide/wgmma", "lists/backward"]),
         ((90, 8, 1, 512, 512), {}, ["wide/mma"]),
         ((90, 8, 4096, 512, 512), {"grad": True}, ["sm90/forward", "strips/products"]),
         ((86, 8, 4096, 512, 512), {"grad": True}, ["wide/mma", "strips/products"]),
@@ -274,7 +275,11 @@ def test_explain_names_the_kernels(sizes, options, kernels):
         ((90, 16, 1, 576, 576), {}, "value head dim up to 512"),
         ((90, 16, 1, 640, 512), {}, "head dims up to 576"),
         ((90, 16, 64, 576, 512), {"grad": True}, "sm80/backward, takes head dims up to 512"),
-        ((90, 16, 1, 128, 128), LISTS | {"grad": True}, "sm80/backward, does not support kv_indices"),
+        (
+            (90, 16, 1, 128, 128),
+            LISTS | {"grad": True, "bias": TRAINED_BIAS[:, :, :1]},
+            "lists/backward, does not support",
+        ),
         ((75, 16, 1, 512, 512), {}, "head dims up to 256"),
     ],
 )
