@@ -11,6 +11,8 @@ INCLUDES = [
     for header in re.findall(r"#\s*include\s*.([\w./]+)", text)
 ]
 LAYERS = ("arch", "attention")
+# lists/ is the backward pass of wide/'s lists of keys, which it must gather alike.
+BUILDS_ON = {"lists": ("wide",)}
 
 
 def test_includes_point_one_way_and_no_family_includes_another():
@@ -26,7 +28,9 @@ def test_includes_point_one_way_and_no_family_includes_another():
     for name, header in INCLUDES:
         folder = name.split("/")[0]
         below = LAYERS[: LAYERS.index(folder)] if folder in LAYERS else LAYERS
-        assert header.split("/")[0] in (folder, *below), f"{name} includes {header}"
+        assert header.split("/")[0] in (folder, *below, *BUILDS_ON.get(folder, ())), (
+            f"{name} includes {header}"
+        )
 
 
 def test_every_header_is_used_and_none_comes_from_the_toolkit():
