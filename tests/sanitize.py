@@ -20,6 +20,8 @@ from .contract.test_edge_cases import out_of_range_indices
 from .kernels import wide_calls as wide
 from .kernels.test_biases_and_masks import padded
 from .kernels.test_eight_bit import OPTIONS_IN_8_BITS
+from .select.cases import draw
+from .select.test_kernels import KINDS, MORE_KINDS
 from .support.cases import OPTION_SETS, case
 from .support.mixes import COVER
 from .support.pins import any_prefix_shared, eight_bits_at_any_size
@@ -72,6 +74,10 @@ def main():
         for invariant in (False, True) if arguments["v"].shape[-1] <= arguments["k"].shape[-1] else ():
             with attn_dispatch.configure(batch_invariant=invariant):
                 run(wide.latent(arguments), options.backend)
+    for _, fixed in [*(KINDS | MORE_KINDS).values()][index::count]:
+        for seed in range(4):
+            arguments = draw(seed, dtype=torch.float16, most_queries=70, most_keys=2000, **fixed)
+            attn_dispatch.select_keys(**moved(arguments, "cuda"))
     torch.cuda.synchronize()
     print(f"{attn_dispatch.stats()[options.backend].calls} calls through {options.backend}")
 

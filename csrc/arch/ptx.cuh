@@ -31,6 +31,13 @@ DEVICE u32 load_or_zero(const void* source, bool valid) {
   return bits;
 }
 
+// A predicated store, for the same reason.
+DEVICE void store_if(void* target, u32 bits, bool valid) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(target), "r"(bits),
+               "r"(int(valid))
+               : "memory");
+}
+
 DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
 // Hides from the compiler how an address was computed. It would otherwise recompute each nearby address in

@@ -92,7 +92,7 @@ class Candidates {
     return found;
   }
 
-  // Calls emit(place in the list, run, score) for each run that passes the threshold.
+  // Calls emit(whether it is chosen, its place in the list, run, score) for each run.
   template <class Emit>
   DEVICE void choose(Threshold threshold, Emit emit) {
     const u32 earlier_lanes = (1u << lane_index()) - 1;
@@ -126,7 +126,7 @@ class Candidates {
 #pragma unroll
         for (int i = 0; i < kItems; ++i) {
           const u32 chosen = __ballot_sync(kAllLanes, held_[i] >= least);
-          if (held_[i] >= least) emit(place + __popc(chosen & earlier_lanes), run_of(tile, i), held_[i]);
+          emit(held_[i] >= least, place + __popc(chosen & earlier_lanes), run_of(tile, i), held_[i]);
           place += __popc(chosen);
         }
       }
@@ -148,7 +148,7 @@ class Candidates {
     held_tile_ = tile;
     const int first = run_of(tile, 0), left = runs_.end - first;
     if (fold_ == 1) {
-      const u32* source = entries_ + first;
+      const u32* source = opaque(entries_ + first);
 #pragma unroll
       for (int i = 0; i < kItems; ++i)
         held_[i] = load_or_zero<4>(source + i * kWarpSize, i * kWarpSize < left);
@@ -223,16 +223,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, lesser(1024 / kThreads, 1
                         args.combines ? 1 : s.index_block / kPool, own);
   const Threshold threshold = candidates.threshold(wanted);
   if (splits > 1) {
-    finalists += split * wanted;
-    finalist_scores += split * wanted;
-    candidates.choose(threshold, [&](u32 place, int run, u32 score) {
-      finalists[place] = run;
-      finalist_scores[place] = score;
+    finalists = opaque(finalists + split * wanted);
+    finalist_scores = opaque(finalist_scores + split * wanted);
+    candidates.choose(threshold, [&](bool chosen, u32 place, int run, u32 score) {
+      store_if(finalists + place, run, chosen);
+      store_if(finalist_scores + place, score, chosen);
     });
     for (int i = own.size() + threadIdx.x; i < wanted; i += kThreads) finalist_scores[i] = 0;
     return;
   }
-  candidates.choose(threshold, [&](u32 place, int run, u32) { list[place] = run; });
+  list = opaque(list);
+  candidates.choose(threshold,
+                    [&](bool chosen, u32 place, int run, u32) { store_if(list + place, run, chosen); });
   if (args.combines) {
     for (int i = threadIdx.x; i < wanted; i += kThreads) list[i] = finalists[list[i]];
   }

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._contract.select import Indexer, Selection
 from ..._ops.quantize import quantize_kv
 
 DROPOUT = 0.25
@@ -88,4 +89,23 @@ def make_cases(device: torch.device, has_bfloat16: bool) -> dict[str, Case]:
             "score_mod": lambda score, b, h, p, j: score + by_distance[h, (p - j).abs() // 8],
             "mask_mod": lambda b, h, p, j: (p // 70 == j // 70) | (j < 5),
         },
+    }
+
+
+def make_selections(device: torch.device) -> dict[str, tuple[Indexer, Selection]]:
+    """Return calls of select_keys(). Small whole numbers have exact scores, so only one result is right."""
+    generator = torch.Generator().manual_seed(0)
+
+    def whole(*shape: int) -> Tensor:
+        return torch.randint(-3, 4, shape, generator=generator).to(device, torch.float16)
+
+    weighted = Indexer(whole(2, 64, 30, 128), whole(2, 1, 700, 128), whole(2, 64, 30))
+    table, lengths = (
+        torch.tensor([[6, 1, 3, 0], [7, 2, 5, 4]], device=device),
+        torch.tensor([250, 90], device=device),
+    )
+    paged = Indexer(whole(2, 4, 3, 128), whole(8, 1, 64, 128), kv_lens=lengths, block_table=table)
+    return {
+        "select_keys, weights": (weighted, Selection(200, stride=4, causal=True)),
+        "select_keys, paged runs": (paged, Selection(4, index_block=16, local=1, causal=True)),
     }

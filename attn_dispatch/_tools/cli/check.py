@@ -13,12 +13,13 @@ import torch
 from ..._api import attention, explain
 from ..._contract import reference
 from ..._contract.device import describe_device
+from ..._contract.select import Indexer, Selection, select_in_chunks
 from ..._contract.tolerance import judge
 from ..._selection import registry
 from ..._selection.faults import summary
 from ..._selection.settings import get_config
 from ..bench.accuracy import complaints
-from ._check_cases import DROPOUT, Case, make_cases
+from ._check_cases import DROPOUT, Case, make_cases, make_selections
 from ._options import add_device, among, chosen_device, device_name, words
 from ._output import print_json, print_table, progress_bar
 from .info import unavailable
@@ -52,9 +53,13 @@ def run(arguments: argparse.Namespace) -> int:
     names = [name for name in names if name not in missing]
     described = describe_device(device, get_config().arch)
     cases = make_cases(device, has_bfloat16=described.type != "cuda" or described.arch >= 80)
+    selections = make_selections(device)
     pool = ThreadPoolExecutor(_GPU_THREADS if device.type == "cuda" else 1)
     try:
         jobs = [pool.submit(_outcome, name, *case) for case in cases.items() for name in names]
+        jobs += [
+            pool.submit(_selected, name, case, *call) for case, call in selections.items() for name in names
+        ]
         with progress_bar() as progress:
             outcomes = [job.result() for job in progress.track(jobs, description="checking")]
     finally:
@@ -67,7 +72,10 @@ def run(arguments: argparse.Namespace) -> int:
         print_json({"device": device_name(device), "ok": passed, "unavailable": missing, "results": outcomes})
         return int(not passed)
     print(f"{device_name(device)}: worst error against float64, over what is allowed. A dash: declined.")
-    print_table(("case", *names), [(case, *(_cell(o) for o in outcomes if o.case == case)) for case in cases])
+    print_table(
+        ("case", *names),
+        [(case, *(_cell(o) for o in outcomes if o.case == case)) for case in (*cases, *selections)],
+    )
     print()
     for name, reason in missing.items():
         print(f"{name} is unavailable: {reason}")
@@ -100,6 +108,24 @@ def _outcome(backend: str, name: str, case: Case) -> Outcome:
         return Outcome(backend, name, "failed" if broken else "declined", detail="; ".join(reasons))
     except Exception as error:
         return Outcome(backend, name, "failed", detail=summary(error))
+
+
+def _selected(backend: str, name: str, t: Indexer, selection: Selection) -> Outcome:
+    """Check a backend's kernels for select_keys(). `math` stands for torch's operations."""
+    try:
+        with torch.cuda.device_of(t.q):
+            plan = registry.load(backend).prepare_select(
+                describe_device(t.q.device, get_config().arch), t, selection
+            )
+            if plan is None and backend != registry.LAST_RESORT:
+                return Outcome(backend, name, "declined", detail="has no kernel for this selection")
+            lists = (select_in_chunks(t, selection) if plan is None else plan.run(t)).cpu()
+    except Exception as error:
+        return Outcome(backend, name, "failed", detail=summary(error))
+    t = t._make(x if x is None else x.cpu() for x in t)
+    if wrong := int((lists != select_in_chunks(t._replace(q=t.q.double()), selection)).any(-1).sum()):
+        return Outcome(backend, name, "wrong", detail=f"{wrong} lists are wrong")
+    return Outcome(backend, name, "ok", error_ratio=0.0)
 
 
 def _compare(backend: str, name: str, case: Case, training: bool, in_8_bits: bool) -> Outcome:

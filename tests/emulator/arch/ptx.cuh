@@ -21,6 +21,10 @@ u32 load_or_zero(const void* source, bool valid) {
   return bits;
 }
 
+inline void store_if(void* target, u32 bits, bool valid) {
+  if (valid) memcpy(target, &bits, sizeof bits);
+}
+
 inline void prefetch_to_l2(const void* source) { (void)*static_cast<const volatile u8*>(source); }
 
 template <class T>
