@@ -81,7 +81,7 @@ DEVICE void for_each_work_tile(const TiledArguments& tiled, Visit visit) {
   const Sequence sequence(p, starts.data() ? starts.find(tile, first_tile) : batch_head / p.problem.kv_heads);
   const u32 own = tile - (starts.data() ? first_tile(sequence.q_first, sequence.index) : 0);
   const int first_row = kListed ? own / tiles_of_query * group + own % tiles_of_query * kRows : own * kRows;
-  int end_row = (kListed ? own / tiles_of_query + 1 : sequence.q_len) * group;
+  int end_row = (kListed ? lesser<int>(own / tiles_of_query + 1, sequence.q_len) : sequence.q_len) * group;
   // Tokens outside every varlen sequence, or past max_seqlen_q, are left to the combine kernel.
   if (num_splits > 1) end_row = lesser(end_row, sequence.index == sequence.batch ? args.split.rows : 0);
   if (first_row >= end_row) return;

@@ -83,7 +83,8 @@ def test_memory_is_linear_with_grouped_heads_and_a_mask(target):
     out.backward(out.detach())
     both = torch.cuda.max_memory_allocated() - before
     # K and V repeated for each query head would weigh two outputs; one head's scores, eight.
-    assert forward < (8 if target.backend == "math" else 1.5) * out.nbytes
+    residual = out.numel()  # The backward pass gets one more byte of each element.
+    assert forward - residual < (8 if target.backend == "math" else 1.5) * out.nbytes
     assert both < (16 if target.backend == "math" else 7) * out.nbytes
 
 

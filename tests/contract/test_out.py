@@ -30,6 +30,19 @@ def test_any_strides(target, call):
             assert (~memory.isnan()).sum() == out.numel()
 
 
+@pytest.mark.parametrize("listed", [False, True])
+def test_nothing_is_written_past_the_last_token(target, listed):
+    # Varlen grids are sized for a rounded number of tokens, so they have spare blocks.
+    arguments = packed([3, 14], [3, 14], grad=False)
+    if listed:
+        arguments["kv_indices"] = torch.arange(3, dtype=torch.int32).repeat(1, 17, 1)
+    arguments = target.require(arguments)
+    memory = arguments["q"].new_full((256, 4, 64), torch.nan)
+    target.attention(**arguments, out=memory[:17])
+    assert memory[:17].isfinite().all()
+    assert memory[17:].isnan().all()
+
+
 def test_our_kernels_write_straight_into_it(target, monkeypatch):
     if "flash" not in target.name and "fp32" not in target.name:
         pytest.skip("other backends copy")

@@ -205,8 +205,16 @@ class _Recorder(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", ["inference", "lse", "scores", "packed"])
 def test_opcheck(device, name):
+    arguments = moved(CALLS[name](9, 21), device)
+    if arguments["q"].requires_grad:
+        # opcheck compares results as numbers, but in half precision the saved tensor also holds raw bits.
+        arguments |= {
+            x: arguments[x].detach().float().requires_grad_()
+            for x in ("q", "k", "v", "bias")
+            if x in arguments
+        }
     with _Recorder() as recorder, attn_dispatch.configure(deterministic=True):
-        attention(**moved(CALLS[name](9, 21), device))
+        attention(**arguments)
     with attn_dispatch.configure(deterministic=True):
         results = torch.library.opcheck(torch.ops.attn_dispatch.forward.default, recorder.arguments)
     assert set(results.values()) == {"SUCCESS"}

@@ -19,6 +19,7 @@ from attn_dispatch._execution.gather import gather
 from attn_dispatch._execution.route import select
 from attn_dispatch.backends.jit import compiler
 from attn_dispatch.backends.kernels import abi, functions, params
+from attn_dispatch.backends.kernels.family import Shapes
 from attn_dispatch.backends.kernels.functions.ranges import Range, ranges
 
 from .. import emulator
@@ -70,7 +71,7 @@ def probe(device, scores, gradients, **options):
     results = [x.float().to(device, copy=True).contiguous() for x in (scores, gradients)]
     results += [results[0].bool(), results[0].new_zeros(sum(x.numel() for x in trained))]
     packed = abi.Params(
-        params.input_packer(t)(t), params.pack_problem(params.problem_packer(call, t), call, t)
+        params.input_packer(t)(t), params.pack_problem(params.problem_packer(call, t), call, Shapes.of(t))
     )
     kernel.launch(SHAPE[0] * SHAPE[1], packed + struct.pack("4Q", *(x.data_ptr() for x in results)))
     modified, d_scores, visible, flat = (x.cpu() for x in results)
