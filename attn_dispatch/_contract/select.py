@@ -12,6 +12,8 @@ from .layout import to_canonical
 
 # Elements in each intermediate tensor. About ten are alive at once, with up to 8 bytes an element.
 _CHUNK = 2**22
+_PRODUCT_CHUNKS = 2  # Products are changed in place, so they may be this many times as large.
+_LEAST_KEYS = 256  # In one product, for it to be efficient.
 # Positions are clamped to this, which changes no result and keeps their sums within int64.
 _FARTHEST = 2**61
 
@@ -37,6 +39,9 @@ class Indexer(NamedTuple):
             k=to_canonical(self.k, self.cu_seqlens_k is not None, layout),
             weights=None if self.weights is None else to_canonical(self.weights[..., None], packed, layout),
         )
+
+    def to(self, device: torch.device | str) -> "Indexer":
+        return Indexer(**{name: x.to(device) for name, x in self._asdict().items() if x is not None})
 
     def for_attention(self) -> Tensors:
         """Return the tensors of an attention call with the same sequences, whose values are its keys."""
@@ -70,19 +75,27 @@ def select_in_chunks(given: Indexer, s: Selection, chunk: int = _CHUNK) -> Tenso
     if result.numel() == 0 or t.k.numel() == 0:
         return result
     with torch.no_grad(), torch._C._DisableAutocast():
-        for part, lists in _sequences(t, result if t.cu_seqlens_q is None else result[None]):
-            units = -(-_capacity(part) // s.index_block)
-            if units == 0 or lists.numel() == 0:
-                continue
-            # Keys come in chunks too, so a step need only be large enough to keep its products efficient.
-            per_query = max(lists.shape[1] * units, t.q.shape[1] * max(t.q.shape[3], 256))
-            queries = min(max(chunk // per_query, 1), lists.shape[2])
-            rows = max(chunk // (per_query * queries), 1)
-            for row in range(0, lists.shape[0], rows):
-                some = _rows_of(part, slice(row, row + rows))
-                for first in range(0, lists.shape[2], queries):
-                    _select(some, s, first, lists[row : row + rows, :, first : first + queries], chunk)
+        for sequence, lists in _sequences(t, result if t.cu_seqlens_q is None else result[None]):
+            if _capacity(sequence) > 0 and lists.numel() > 0:
+                _select_in_parts(sequence, s, lists, chunk)
     return result
+
+
+def _select_in_parts(t: Indexer, s: Selection, lists: Tensor, chunk: int) -> None:
+    batch, heads, q_len, _ = lists.shape
+    runs = -(-_capacity(t) // s.index_block)
+    if heads > 1 and heads * runs > chunk:
+        for head in range(heads):
+            alone = t._replace(q=t.q[:, head, None], k=t.k[:, head * t.k.shape[1] // heads, None])
+            _select_in_parts(alone, s, lists[:, head, None], chunk)
+        return
+    per_query = max(heads * runs, t.q.shape[1] * max(t.q.shape[3], _LEAST_KEYS))
+    queries = min(max(chunk // per_query, 1), q_len)
+    rows = max(chunk // (per_query * queries), 1)
+    for row in range(0, batch, rows):
+        some = _rows_of(t, slice(row, row + rows))
+        for first in range(0, q_len, queries):
+            _select(some, s, first, lists[row : row + rows, :, first : first + queries], chunk)
 
 
 def _capacity(t: Indexer) -> int:
@@ -157,7 +170,9 @@ def _select(t: Indexer, s: Selection, first: int, lists: Tensor, chunk: int) -> 
     q = t.q[:, :, queries].to(dtype).contiguous()
     weights = None if t.weights is None else t.weights[:, :, queries].to(dtype)
     scores = q.new_full((*lists.shape[:3], -(-limit // run)), -torch.inf)
-    step = max(chunk // (len(q) * max(q.shape[1] * q.shape[2], t.k.shape[1] * q.shape[3])), 1)
+    step = max(
+        _PRODUCT_CHUNKS * chunk // (len(q) * max(q.shape[1] * q.shape[2], t.k.shape[1] * q.shape[3])), 1
+    )
     for key in range(0, limit, step):
         keys = slice(key, min(key + step, limit))
         places = torch.arange(keys.start, keys.stop, device=q.device)
@@ -174,7 +189,7 @@ def _select(t: Indexer, s: Selection, first: int, lists: Tensor, chunk: int) -> 
     least = best.amin(3, keepdim=True)
     chosen = (scores > least) | local
     tied = (scores == least) & visible & ~local
-    chosen |= tied & (tied.cumsum(3) <= s.size - chosen.sum(3, keepdim=True))
+    chosen |= tied & (tied.cumsum(3, dtype=torch.int32) <= s.size - chosen.sum(3, keepdim=True))
     # Entry n of a list is the first unit at which n + 1 have been chosen.
     wanted = torch.arange(1, best.shape[3] + 1, device=q.device).expand_as(best).contiguous()
     found = torch.searchsorted(chosen.cumsum(3), wanted, out_int32=True)

@@ -22,7 +22,7 @@ from attn_dispatch.backends.kernels import first_use
 from .. import emulator
 from ..kernels.compiling import compile_for, require_nvrtc, spilled_bytes
 from ..kernels.test_compile import MOST_SPILLED_BYTES
-from .cases import draw, moved, sorted_arguments, whole_numbers
+from .cases import brute_force, draw, moved, sorted_arguments, whole_numbers
 
 EMULATED = [pytest.mark.emulated, pytest.mark.skipif(not emulator.AVAILABLE, reason=emulator.NEEDS)]
 # Each is one variant of the scores' kernel: an architecture, and what draw() keeps fixed.
@@ -99,6 +99,22 @@ def test_random_calls(kind, on_gpu):
                 check(
                     call, gpu, device, lambda c, n=tile, o=own: of_one_instruction(c)[n]._replace(**o), seed
                 )
+
+
+def test_select_keys_reaches_the_kernels_or_falls_to_torch():
+    if not emulator.AVAILABLE:
+        pytest.skip(emulator.NEEDS)
+    fixed = KINDS["Turing"][1]
+    backend = emulator.emulated_name("flash", 75)
+    with (
+        emulator.emulating("flash", 75),
+        attn_dispatch.configure(backend=backend),
+        mock.patch.object(KernelSelect, "run", autospec=True, side_effect=KernelSelect.run) as run,
+    ):
+        for change in ({}, {"dtype": torch.bfloat16}, {"dim": 12}, {"dim": 256}, {"weighted": True}):
+            call = draw(1, **{"dtype": torch.float16, "most_keys": 200} | fixed | change)
+            assert torch.equal(select_keys(**call), brute_force(**call))
+            assert run.call_count == 1
 
 
 ON_BOTH = pytest.mark.parametrize(

@@ -117,3 +117,17 @@ def test_an_exported_graph_holds_the_operator():
     given = inputs(7, 20)
     assert torch.equal(program.module()(*given), Indexer()(*given))
     assert Indexer()(*(x.to("meta") for x in given)).shape == (2, 1, 7, 3)
+
+
+def test_it_is_a_constant_under_torch_func():
+    q, k, weights = inputs(12, 6)
+    expected = Indexer()(q, k, weights)
+
+    def loss(q):
+        lists = Indexer()(q, k, weights)
+        return q.sum() * lists.sum(), lists
+
+    gradient, lists = torch.func.grad(loss, has_aux=True)(q)
+    assert torch.equal(lists, expected)
+    assert (gradient == expected.sum()).all()
+    assert torch.equal(torch.func.jvp(loss, (q,), (q,), has_aux=True)[2], expected)

@@ -122,7 +122,7 @@ def _selected(backend: str, name: str, t: Indexer, selection: Selection) -> Outc
             lists = (select_in_chunks(t, selection) if plan is None else plan.run(t)).cpu()
     except Exception as error:
         return Outcome(backend, name, "failed", detail=summary(error))
-    t = t._make(x if x is None else x.cpu() for x in t)
+    t = t.to("cpu")
     if wrong := int((lists != select_in_chunks(t._replace(q=t.q.double()), selection)).any(-1).sum()):
         return Outcome(backend, name, "wrong", detail=f"{wrong} lists are wrong")
     return Outcome(backend, name, "ok", error_ratio=0.0)

@@ -42,7 +42,7 @@ def _verdict(backend: str, like: Selector, config: Config) -> bytes:
     )
     selection = Selection(_COUNT, like.pool(config.scores), local=1, causal=True)
     expected = select_in_chunks(given, selection)
-    tensors = given._make(x if x is None else x.to(call.torch_device) for x in given)
+    tensors = given.to(call.torch_device)
     with torch.cuda.device_of(tensors.q):
         for splits in (1, 2):
             small = config._replace(top_splits=splits, chunk_rows=2 * queries * like.group)

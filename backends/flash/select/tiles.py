@@ -51,7 +51,7 @@ class TopTile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return 4 * 2**self.radix_bits + 256
+        return (4 << self.radix_bits) + 256  # The histogram, and a few words more.
 
 
 TOP_TILES = _SHORT, _USUAL, _LONG = TopTile(32, 16, 8), TopTile(256, 32, 11), TopTile(1024, 32, 11)
