@@ -70,7 +70,7 @@ def check(call, gpu, device, change, name=""):
 
 def of_one_instruction(configs):
     alike = [config for config in configs if config.scores.wgmma == configs[0].scores.wgmma]
-    return sorted(alike, key=lambda config: (config.scores.rows, config.scores.keys))
+    return sorted(alike, key=lambda config: (config.scores.rows, config.scores.groups, config.scores.keys))
 
 
 @pytest.mark.parametrize(
