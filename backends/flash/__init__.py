@@ -38,6 +38,8 @@ class FlashBackend(KernelBackend):
         return "8bit" if "8bit" in call.features and not ranking.against_8_bits(call) else "exact"
 
     def rankings(self, call: Call) -> tuple[Ranking, ...]:
+        if call.training and "kv_indices" in call.features:
+            return self.forward, ranking.LISTED_BACKWARD
         return (ranking.EIGHT_BIT,) if self.precision(call) == "8bit" else super().rankings(call)
 
     def explain_kernels(self, call: Call, tensors: Tensors) -> dict[str, str | None]:

@@ -11,6 +11,9 @@ from ..kernels.params import MAX_DECODED_QUERIES, ceil_div
 from ..kernels.plan import with_bounds
 from . import decode, eight_bit, strips
 from .head_dims import WIDEST_HEAD, widest
+from .runs.backward import RunBackwardByKeys, RunBackwardByQueries
+from .runs.forward import RunForward
+from .runs.unions import tile_queries
 from .short.backward import ShortBackward, ShortBackwardByKeys
 from .short.blocks import LENGTHS, padded_length
 from .short.forward import ShortForward
@@ -129,6 +132,23 @@ def _wide_wgmma(call: Call, t: Tensors) -> str | None:
     return None
 
 
+def _shared_runs(call: Call, t: Tensors) -> str | None:
+    """The kernels that unite the runs of a tile of queries don't split the keys."""
+    queries = tile_queries(call, _TILE_QUERIES)
+    if queries < 4:
+        return "is for groups of up to 32 heads"
+    tiles = call.kv_heads * call.out_shape[0] * ceil_div(call.out_shape[2], queries)
+    few = call.q_len <= MAX_DECODED_QUERIES or 4 * tiles < call.device.multiprocessors
+    return "has too few queries to fill the GPU" if few else None
+
+
+def _inverted_runs(call: Call, t: Tensors) -> str | None:
+    """For each query and run it adds a group's dQ to memory, where the others add the run's dK and dV."""
+    run = call.options.index_block
+    pays = 2 * run >= call.group and run >= min(16, 2 * call.group)
+    return None if pays else "is slower with so short runs"
+
+
 def _strips(call: Call, t: Tensors) -> str | None:
     queries, keys = (call.out_shape[0] * rows / call.batch for rows in (call.out_shape[2], call.k_rows))
     if min(queries, keys) <= strips.TILE // 2:
@@ -176,6 +196,7 @@ FORWARD = Ranking(
         Sm90Forward: _sm90_forward,
         decode.Decode: _decode,
         Sm80Forward: _rereads_prefix,
+        RunForward: _shared_runs,
         WideWgmma: _wide_wgmma,
         WideMma: None,
     }
@@ -190,3 +211,4 @@ BACKWARD = Ranking(
         Sm80Backward: None,
     }
 )
+LISTED_BACKWARD = Ranking({RunBackwardByKeys: _inverted_runs, RunBackwardByQueries: _shared_runs})

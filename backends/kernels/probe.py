@@ -22,7 +22,7 @@ _SHARING_BATCH, _SHARED_KEYS = 4, 256
 _MOST_GROUP, _MOST_ROWS, _MOST_KEY_HEADS, _RUN_BYTES = 8, 64, 4, 256
 # With wider heads, lists of keys or batch invariance, a tile holds up to _MOST_ROWS of one group's rows.
 _WIDE_FROM = 257
-_LISTING_QUERIES, _LISTED_KEYS = 3, 160
+_LISTING_QUERIES, _LISTED_KEYS, _ROWS_OF_RUNS = 3, 160, 200
 # Kernels may be chosen by a length's remainder.
 _LENGTH_MULTIPLE = 16
 _SOFTCAP = 2.0
@@ -34,6 +34,8 @@ _NO_DROPOUT = 2.0**-30
 def probes(call: Call, t: Tensors) -> Iterator[Arguments]:
     """Yield the arguments of small calls, the likeliest first. Options that are unknown here are left out."""
     most_queries = _QUERIES + call.q_len % _LENGTH_MULTIPLE if t.kv_indices is None else _LISTING_QUERIES
+    if "index_block" in call.features:  # Its kernels' tiles hold the heads of several queries.
+        most_queries = ceil_div(_ROWS_OF_RUNS, min(call.group, _MOST_ROWS))
     q_len = min(call.q_len, most_queries)
     keys = _KEYS if q_len > MAX_DECODED_QUERIES else _DECODING_KEYS
     if "batch_invariant" in call.features:

@@ -20,6 +20,11 @@ DEVICE void arrive_expecting(u32 barrier, u32 bytes) {
                : "memory");
 }
 
+// Arrives once all of this thread's earlier cp.async have landed.
+DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Waits until the phase with this parity is over. A new barrier counts as past a phase of parity 1.
 DEVICE void wait_phase(u32 barrier, u32 parity) {
   asm volatile(

@@ -152,9 +152,9 @@ DEVICE void transpose_quad(u32 (&word)[4]) {
 
 // Writes the first `rows` rows and `columns` columns of a warp's accumulator, each row times its factor.
 // Shuffles make the stores 16 bytes wide, which leaves all shared memory to the pipeline.
-template <int kColumns>
+template <int kColumns, class Destination>
 DEVICE void store_scaled_rows(const GroupAccumulator<kColumns>& sum, const float (&factor)[2],
-                              const Rows<Element>& destination, int rows, int columns) {
+                              const Destination& destination, int rows, int columns) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const int row = lane_row(r), own_chunk = lane_index() % 4;

@@ -242,6 +242,59 @@ struct PrefixArguments {
   u32 first_block;  // The first block that works on the prefix.
 };
 
+// A run of keys, with a bit for each query of a tile that lists it.
+struct alignas(8) UnitedRun {
+  int index;
+  u32 queries;
+};
+
+// The workspace of run_union.cuh.
+struct Unions {
+  UnitedRun* runs;
+  int* counts;
+  u32 capacity;       // Each tile has room for this many runs.
+  Schedule schedule;  // Its heads are KV heads.
+};
+
+// runs/unite.cu
+struct UniteArguments {
+  Params params;
+  KeyLists lists;
+  Unions unions;
+};
+
+// sm90/forward_runs.cu
+struct RunForwardArguments {
+  Params params;
+  Outputs outputs;
+  Unions unions;
+};
+
+// The workspace of runs/pairs.cuh.
+struct Pairs {
+  i64* numbers;
+  u32 count;
+  u32 slice;          // A block of runs/backward_by_keys.cu takes this many.
+  int section_shift;  // A section has 2^section_shift queries.
+};
+
+// runs/label.cu
+struct LabelArguments {
+  Params params;
+  KeyLists lists;
+  Pairs pairs;
+};
+
+// runs/finish.cu. The rows of the sums run over three axes, which `strides` takes in the same order.
+struct RunSumsArguments {
+  const float* sums;
+  void* target;
+  Strides strides;
+  u32 rows, middle, inner;
+  int dim;
+  float scale;
+};
+
 // tf32/forward.cu
 struct Tf32ForwardArguments {
   SplitArguments common;
@@ -285,6 +338,14 @@ struct Sm90BackwardArguments {
   TensorMap q, k, v, d_out, bias;
   BackwardArguments backward;
   u32* counter;
+};
+
+// runs/backward_by_keys.cu, which reads the pairs, and runs/backward_by_queries.cu, which reads the unions
+struct RunBackwardArguments {
+  BackwardArguments backward;
+  Pairs pairs;
+  Unions unions;
+  float *d_q_sums, *d_k_sums, *d_v_sums;
 };
 
 // strips/scores.cu and strips/products.cu

@@ -45,6 +45,8 @@ class Ring {
     arrive_expecting(full(), bytes);
     return full();
   }
+  // A filler that uses cp.async arrives this way.
+  DEVICE void fill_by_copies() const { arrive_after_copies(full()); }
 
   DEVICE void wait_full() const { wait_phase(full(), parity_); }
   // Each consumer thread calls this once it has read the buffer. One lane for each warp would be no faster,

@@ -247,6 +247,7 @@ template <class T>
 static T atomicAdd(T* address, T value) {
   return (*address += value) - value;
 }
+static void atomicOr(unsigned* address, unsigned bits) { *address |= bits; }
 template <class T>
 static T atomicCAS(T* address, T expected, T value) {
   const T old = *address;

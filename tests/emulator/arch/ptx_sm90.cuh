@@ -39,6 +39,12 @@ inline void arrive_expecting(u32 barrier, u32 bytes) {
 
 inline void arrive(u32 barrier) { arrive_expecting(barrier, 0); }
 
+inline void arrive_after_copies(u32 barrier) {
+  CpAsync::commit();
+  CpAsync::wait();
+  arrive(barrier);
+}
+
 // A copy by the TMA that has not landed: a box of a tensor, or with no map, plain bytes.
 struct BulkCopy {
   u32 destination, bytes, barrier;

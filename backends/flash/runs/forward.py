@@ -1,0 +1,73 @@
+"""The forward pass for runs on Hopper (csrc/sm90/forward_runs.cu)."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..._core import Call, KernelConfig, Tensors
+from ...jit.compiler import Variant
+from ...kernels import abi
+from ...kernels.family import Forward, Kernels, Shapes
+from ...kernels.params import round_up, variant_defines
+from ..head_dims import widest
+from ..sm90 import launch
+from ..sm90.launch import GROUP_ROWS, GROUP_THREADS, row_bytes
+from . import unions
+
+_PRODUCER_REGISTERS, _MOST_STAGES = 56, 8
+
+
+class RunTile(NamedTuple):
+    groups: int  # Consumer warpgroups.
+    keys: int
+    holds_queries: bool  # In registers.
+
+
+def _tiles(call: Call) -> list[RunTile]:
+    if widest(call) > 128:
+        return [RunTile(2, 64, False), RunTile(2, 32, False)]
+    two = [RunTile(2, 128, True), RunTile(2, 64, True)]
+    three = [RunTile(3, 64 if widest(call) > 64 else 128, False)]
+    # Consumers can skip only whole tiles of keys, so with shorter runs a third would mostly add to the waste.
+    return three + two if call.options.index_block >= 64 else two + three
+
+
+class RunForward(Forward):
+    name = "sm90/forward_runs"
+    features = unions.FEATURES | {"paged"}
+
+    @classmethod
+    def limits(cls, call: Call, t: Tensors) -> str | None:
+        return unions.limits(call, t) or launch.limits(call, t)
+
+    @classmethod
+    def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
+        return (KernelConfig(cls.name, tile) for tile in _tiles(call))
+
+    def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
+        tile, rows = config.tile, config.tile.groups * GROUP_ROWS
+        self._unions = unions.Unions(call, t, rows)
+        self._blocks = min(self._unions.tiles, call.device.multiprocessors)
+        queries = 0 if tile.holds_queries else rows * row_bytes(call.head_dim)
+        # Beside K and V, a stage has four barriers, four words, and a bit for each query and key.
+        visibility = round_up(16 + unions.tile_queries(call, rows) * tile.keys // 8, 16)
+        stage = tile.keys * (row_bytes(call.head_dim) + row_bytes(call.value_dim)) + 32 + visibility
+        stages = min((call.device.shared_memory - queries) // stage, _MOST_STAGES)
+        defines = (
+            *variant_defines(call, t),
+            *self._unions.defines,
+            ("TILE_KEYS", tile.keys),
+            ("STAGES", stages),
+            ("HOLDS_QUERIES", tile.holds_queries),
+            ("PRODUCER_REGISTERS", _PRODUCER_REGISTERS),
+        )
+        threads, size = (tile.groups + 1) * GROUP_THREADS, queries + stages * stage
+        self.variants = {
+            "unite": self._unions.variant,
+            "forward": Variant(
+                f"{self.name}.cu", threads, size, defines, starts_early=True, arch_specific=True
+            ),
+        }
+
+    def run(self, loaded: Kernels, tensors: Tensors, shapes: Shapes, params: bytes, outputs: bytes) -> None:
+        _workspace, united = self._unions.run(loaded, "unite", tensors, params)
+        loaded["forward"].launch(self._blocks, abi.RunForwardArguments(params, outputs, united))
