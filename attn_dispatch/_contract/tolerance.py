@@ -42,8 +42,12 @@ def judge(
     d_out: Tensor | None = None,
     d_lse: Tensor | None = None,
     in_8_bits: bool = False,
+    latent: bool = False,
 ) -> dict[str, Verdict]:
-    """Return each result's error against float64 beside what is allowed, where it does worst."""
+    """Return each result's error against float64 beside what is allowed, where it does worst.
+
+    With `latent`, the values are the keys' first columns, and the keys' gradient includes theirs.
+    """
     dtype = arguments["q"].dtype
 
     def computed(compute: torch.dtype, d_out: Tensor | None, d_lse: Tensor | None, **extra: Any) -> Results:
@@ -52,6 +56,8 @@ def judge(
             for name in DIFFERENTIABLE
             if (x := arguments.get(name)) is not None and x.requires_grad
         }
+        if latent:
+            leaves["v"] = leaves["k"][..., : arguments["v"].shape[-1]]
         return run(lambda **given: reference(compute, **given), arguments | leaves | extra, d_out, d_lse)
 
     exact, plain = computed(torch.float64, d_out, d_lse), computed(dtype, d_out, d_lse)

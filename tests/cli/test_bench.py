@@ -75,6 +75,24 @@ invariant = { q = [2, 4, 1, 16], kv = [2, 70], batch_invariant = true }
 """
 
 
+@pytest.mark.parametrize(("noise", "lists"), [(0, 1), ("only", 8)])
+def test_noise_decides_whether_neighbours_agree(cli, noise, lists):
+    fields = {
+        "q": [1, 2, 64, 8],
+        "kv": [1, 512],
+        "causal": True,
+        "top_k": 4,
+        "index_block": 8,
+        "noise": noise,
+    }
+    listed = Problem(make_workload("row", "group", fields), torch.device("cpu")).options["kv_indices"][0, 0]
+    assert torch.equal(listed.amax(1), torch.arange(448, 512).int() // 8)
+    assert len(listed[-8:].unique(dim=0)) == lists
+    shape = f"--q 1,2,40,8 --kv 1,64 --latent --causal --top-k 3 --index-block 4 --noise {noise} --train"
+    rows = cli(f"{QUICK} --json --device cpu {shape} --peers sdpa").json["rows"]
+    assert [result["correct"] for row in rows for result in row["results"].values()] == [True] * 4
+
+
 def test_rows_for_serving(cli, tmp_path):
     (path := tmp_path / "serving.toml").write_text(SERVING)
     rows = cli(f"{QUICK} --json --device cpu --kv-dtype int8 --peers sdpa", path).json["rows"]

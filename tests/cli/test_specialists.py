@@ -24,6 +24,28 @@ def flashmla(q, k, table, lens, value_dim, schedule, *, causal, use_legacy):
     return attention(q, k, k[..., :value_dim], **options), None
 
 
+def flashmla_sparse(q, kv, lists, scale, *, d_v, use_legacy=True):
+    q, kv, lists = (x.transpose(0, 1)[None] for x in (q, kv, lists))
+    return [attention(q, kv, kv[..., :d_v], kv_indices=lists, scale=scale)[0].transpose(0, 1)]
+
+
+def cudnn_forward(q, kv, lists, *, attn_sink, softmax_scale):
+    out = flashmla_sparse(q, kv[:, None], lists[:, None], softmax_scale, d_v=4)[0]
+    return {"out": out, "lse": torch.zeros(q.shape[:2])}
+
+
+@torch.enable_grad()
+def cudnn_backward(q, kv, out, d_out, lse, sink, lists, *, softmax_scale):
+    q, kv = q.detach().requires_grad_(), kv.detach().requires_grad_()
+    out = cudnn_forward(q, kv, lists, attn_sink=sink, softmax_scale=softmax_scale)["out"]
+    return dict(zip(("dq", "dkv"), torch.autograd.grad(out, (q, kv), d_out), strict=True))
+
+
+def fla(q, k, v, *, block_indices, block_counts, block_size):
+    lists = block_indices.transpose(1, 2)[..., :block_counts]
+    return attention(q, k, v, kv_indices=lists, index_block=block_size, causal=True, layout="bshd")
+
+
 class Prefill:
     def __init__(self, *_, **__):
         pass
@@ -55,7 +77,15 @@ def merge_in_place(out, lse, other, other_lse):
 
 STAND_INS = {
     "flash_attn.cute": SimpleNamespace(flash_attn_func=fa4, flash_attn_varlen_func=fa4),
-    "flash_mla": SimpleNamespace(flash_mla_with_kvcache=flashmla, get_mla_metadata=lambda: (None, None)),
+    "flash_mla": SimpleNamespace(
+        flash_mla_with_kvcache=flashmla,
+        get_mla_metadata=lambda: (None, None),
+        flash_mla_sparse_fwd=flashmla_sparse,
+    ),
+    "cudnn.deepseek_sparse_attention": SimpleNamespace(
+        sparse_attention_forward_wrapper=cudnn_forward, sparse_attention_backward_wrapper=cudnn_backward
+    ),
+    "fla.ops.nsa": SimpleNamespace(parallel_nsa=fla),
     "flashinfer": SimpleNamespace(
         BatchPrefillWithPagedKVCacheWrapper=Prefill,
         BatchDecodeWithPagedKVCacheWrapper=Decode,
@@ -63,6 +93,8 @@ STAND_INS = {
     ),
 }
 SQUARE, STEP = {"q": [3, 4, 32, 8], "kv": [2, 32]}, {"q": [3, 4, 1, 8], "kv": [2, 70]}
+LATENT = {"q": [2, 4, 9, 8], "kv": [1, 12], "dv": 4, "latent": True, "causal": True, "top_k": 6, "noise": 0.5}
+RUNS = {"q": [2, 32, 70, 8], "kv": [2, 70], "causal": True, "top_k": 2, "index_block": 16, "noise": "only"}
 
 
 @pytest.mark.parametrize(
@@ -72,6 +104,9 @@ SQUARE, STEP = {"q": [3, 4, 32, 8], "kv": [2, 32]}, {"q": [3, 4, 1, 8], "kv": [2
         ("fa4", SQUARE | {"mask": "documents", "train": True}),
         ("fa4", SQUARE | {"mask": "padding", "lens": "ragged"}),
         ("flashmla", STEP | {"latent": True, "dv": 4, "lens": "ragged"}),
+        ("flashmla", LATENT),
+        ("cudnn-sparse", LATENT | {"train": True}),
+        ("fla", RUNS | {"train": True}),
         ("flashinfer", STEP | {"lens": "ragged", "window": 20}),
         ("flashinfer", STEP | {"q": [3, 4, 5, 8], "causal": True, "paged": 8, "shared_prefix": 50}),
     ],

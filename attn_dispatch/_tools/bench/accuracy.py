@@ -4,6 +4,7 @@ The output's gradient is zero outside the sample, so the sampled queries alone d
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,7 @@ class Sample:
         if problem.workload.dropout:  # Each library draws its own mask, so only finiteness can be checked.
             return {name: Verdict(float((x * 0).sum()), 0.0) for name, x in taken.items()}
         given = {name: x for name, x in problem.sets[0]._asdict().items() if x is not None}
-        arguments = {
+        arguments: dict[str, Any] = {
             name: self._take(name, x).requires_grad_(f"d_{name}" in results) for name, x in given.items()
         }
         if kv_dtype:
@@ -63,9 +64,8 @@ class Sample:
             at = batches.view(1, -1, 1, 1), heads.view(1, -1, 1, 1), self._queries.view(-1, 1), keys
             arguments["bias"] = problem.with_gate(torch.zeros((), device=problem.device), *at)
         d_out = self._take("out", problem.d_out) if training else None
-        return judge(
-            taken, arguments | {"mask": mask, "softcap": problem.workload.softcap}, d_out, None, in_8_bits
-        )
+        arguments |= {"mask": mask, "softcap": problem.workload.softcap}
+        return judge(taken, arguments, d_out, None, in_8_bits, training and problem.workload.trains_latent)
 
 
 def complaints(verdicts: dict[str, Verdict]) -> list[str]:

@@ -171,6 +171,8 @@ def make_step(
     inputs = problem.leaves(inputs)
     forward = contender.bind(problem, inputs)
     leaves = {f"d_{name}": x for name, x in inputs._asdict().items() if x is not None and x.requires_grad}
+    if problem.workload.trains_latent:
+        del leaves["d_v"]
 
     def step() -> dict[str, Tensor]:
         out = forward()

@@ -133,6 +133,8 @@ _PEERS: dict[str, tuple[Callable[[Problem, Inputs], Forward], str]] = {
     "fa4": (specialists.fa4, "flash_attn.cute"),
     "flashmla": (specialists.flashmla, "flash_mla"),
     "flashinfer": (specialists.flashinfer, "flashinfer"),
+    "cudnn-sparse": (specialists.cudnn_sparse, "cudnn.deepseek_sparse_attention"),
+    "fla": (specialists.fla, "fla"),
     "flex": (_flex, "triton"),
 }
 PEER_NAMES = tuple(_PEERS)

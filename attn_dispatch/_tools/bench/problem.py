@@ -60,16 +60,34 @@ class Problem:
             self.blocks[..., 0] = True
         self._listed = None
         if workload.top_k:
-            merits = torch.rand(batch, workload.q[2], kv_len, device=device, generator=self._generator)
-            merits[..., 0] = 1
-            self._listed = merits.topk(workload.top_k).indices
-            self._kept = torch.zeros_like(merits, dtype=torch.bool).scatter_(2, self._listed, True)
+            merits = self._merits()
+            best, runs = merits.topk(workload.top_k)
+            self._listed = runs.masked_fill(best == -math.inf, -1)
+            self._kept = torch.zeros_like(merits, dtype=torch.bool).scatter_(2, runs, best > -math.inf)
         self._decay = None
         if workload.gate:
             logits = torch.randn(workload.q[:3], device=device, generator=self._generator) + _GATE_LOGIT
             self._decay = torch.nn.functional.logsigmoid(logits).cumsum(-1)
         # For what a contender builds once and uses with every set.
         self.prepared: dict[str, Any] = {}
+
+    def _merits(self) -> Tensor:
+        """Score each run of keys for each query. With `noise`, neighbours agree as in a trained model."""
+        w, device = self.workload, self.device
+        shape = w.q[0], w.q[2], w.runs
+        if w.noise is None:
+            merits = torch.rand(shape, device=device, generator=self._generator)
+            merits[..., 0] = 1
+            return merits
+        merits = torch.randn(shape, device=device, generator=self._generator)
+        if w.noise != "only":
+            merits.mul_(w.noise).add_(
+                torch.randn(w.q[0], 1, w.runs, device=device, generator=self._generator)
+            )
+        runs = torch.arange(w.runs, device=device)
+        own = torch.arange(w.kv[1] - w.q[2], w.kv[1], device=device)[:, None] // w.index_block
+        merits.masked_fill_(runs == own, math.inf)
+        return merits.masked_fill_(runs > own, -math.inf) if w.causal else merits
 
     def _random(self, *shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=self.workload.torch_dtype, device=self.device)
@@ -93,6 +111,9 @@ class Problem:
     def leaves(self, inputs: Inputs) -> Inputs:
         """Return the same values, with those that are trained as fresh tensors that require gradients."""
         fresh = Inputs._make(x if x is None else x.detach().requires_grad_() for x in inputs)
+        if self.workload.trains_latent:
+            width = self.workload.value_dim
+            fresh = fresh._replace(v=fresh.k if width == fresh.k.shape[3] else fresh.k[..., :width])
         return fresh._replace(bias=inputs.bias) if self.workload.bias == "rows" else fresh
 
     @functools.cached_property
@@ -115,7 +136,7 @@ class Problem:
         if w.window is not None:
             seen = seen & (key >= position - w.window)
         if self._kept is not None:
-            seen = seen & self._kept[batch, query, key]
+            seen = seen & self._kept[batch, query, key // w.index_block]
         if self.blocks is not None:
             seen = seen & self.blocks[batch, query // BLOCK, key // BLOCK]
         if w.mask == "neighbourhood":
@@ -173,6 +194,7 @@ class Problem:
             options["score_mod"] = self.with_gate
         if self._listed is not None:
             options["kv_indices"] = self._listed[:, None].int()
+            options["index_block"] = w.index_block
         if w.mask == "documents":
             options["mask"] = self._in_document(query, key).repeat(w.q[0], 1, 1, 1)
         elif self.blocks is not None:

@@ -1,8 +1,8 @@
-"""Peers that are told what a mask means: FlashAttention-4, FlashMLA and FlashInfer."""
+"""Peers that are told what a mask means: FlashAttention-4, FlashMLA, FlashInfer, and those for lists."""
 
 import functools
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ _MLA_PAGE = 64  # The only size that FlashMLA takes.
 _FLASHINFER_PAGE, _FLASHINFER_WORKSPACE = 16, 2**28
 # Its own choice on Hopper is slow for fewer queries. Its older kernels pack the heads and split the keys.
 _FLASHINFER_TILE = 128
+_NO_SINK = -1e4  # cuDNN's sparse attention always takes sinks.
+_FLA_MULTIPLE = 16
 
 
 def _require_bottom_right(problem: Problem) -> None:
@@ -61,8 +63,95 @@ def fa4(problem: Problem, inputs: Inputs) -> Forward:
     return forward
 
 
+def _lists(problem: Problem) -> Tensor:
+    """Return the lists as (batch, length, count), for a peer that applies nothing else."""
+    w = problem.workload
+    refuse_fields(problem, "gate", "bias", "dropout", "softcap", "lens", "paged")
+    if not w.top_k or w.window is not None or (w.causal and w.noise is None):
+        raise Declined("is run on lists that hold only visible keys")
+    lists: Tensor = problem.options["kv_indices"][:, 0]
+    return lists
+
+
+def _latent_lists(problem: Problem) -> Tensor:
+    """Return the lists of a batch whose latent keys lie end to end, as (tokens, count)."""
+    w, lists = problem.workload, _lists(problem)
+    if not w.latent or w.kv[0] > 1 or w.index_block > 1:
+        raise Declined("takes lists of single keys in one latent head")
+    starts = torch.arange(w.q[0], device=problem.device, dtype=lists.dtype).view(-1, 1, 1) * w.kv[1]
+    return torch.where(lists < 0, lists, lists + starts).flatten(0, 1)
+
+
+def _by_token(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def _by_head(tokens: Tensor, problem: Problem) -> Tensor:
+    return tokens.view(problem.workload.q[0], -1, *tokens.shape[1:]).transpose(1, 2)
+
+
+def _flashmla_sparse(problem: Problem, inputs: Inputs) -> Forward:
+    refuse_fields(problem, "sinks")
+    w, lists = problem.workload, _latent_lists(problem)[:, None]
+    if inputs.q.requires_grad:
+        raise Declined("has no backward pass for lists")
+    function = import_module("flash_mla").flash_mla_sparse_fwd
+    arguments = _by_token(inputs.q), _by_token(inputs.k), lists, w.q[3] ** -0.5
+    return lambda: _by_head(function(*arguments, d_v=w.value_dim, use_legacy=True)[0], problem)
+
+
+class _CudnnSparse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, kv: Tensor, lists: Tensor, sinks: Tensor) -> Tensor:
+        ctx.library, ctx.scale = import_module("cudnn.deepseek_sparse_attention"), q.shape[2] ** -0.5
+        results = ctx.library.sparse_attention_forward_wrapper(
+            q, kv, lists, attn_sink=sinks, softmax_scale=ctx.scale
+        )
+        out: Tensor = results["out"]
+        ctx.save_for_backward(q, kv, out, results["lse"], sinks, lists)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *d_out: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        q, kv, out, *rest = ctx.saved_tensors
+        grads = ctx.library.sparse_attention_backward_wrapper(
+            q, kv, out, d_out[0].contiguous(), *rest, softmax_scale=ctx.scale
+        )
+        return grads["dq"], grads["dkv"], None, None
+
+
+def cudnn_sparse(problem: Problem, inputs: Inputs) -> Forward:
+    refuse_fields(problem, "sinks")
+    lists, apply = _latent_lists(problem), cast(Any, _CudnnSparse.apply)
+    sinks = torch.full((problem.workload.q[1],), _NO_SINK, dtype=torch.float32, device=problem.device)
+    return lambda: _by_head(apply(_by_token(inputs.q), _by_token(inputs.k).squeeze(1), lists, sinks), problem)
+
+
+def fla(problem: Problem, inputs: Inputs) -> Forward:
+    refuse_fields(problem, "sinks", "latent")
+    w, lists = problem.workload, _lists(problem)
+    if (
+        not w.causal
+        or w.q[2] != w.kv[1]
+        or w.index_block % _FLA_MULTIPLE
+        or w.q[1] // w.kv[0] % _FLA_MULTIPLE
+    ):
+        raise Declined(f"is for causal self-attention, with groups and runs in multiples of {_FLA_MULTIPLE}")
+    function = import_module("fla.ops.nsa").parallel_nsa
+    by_head = lists[:, :, None].expand(-1, -1, w.kv[0], -1).contiguous()
+
+    def forward() -> Tensor:
+        rows = (x.transpose(1, 2) for x in inputs[:3])
+        out: Tensor = function(*rows, block_indices=by_head, block_counts=w.top_k, block_size=w.index_block)
+        return out.transpose(1, 2)
+
+    return forward
+
+
 def flashmla(problem: Problem, inputs: Inputs) -> Forward:
-    refuse_fields(problem, "gate", "bias", "dropout", "top_k", "sinks", "softcap", "mask")
+    if problem.workload.top_k:
+        return _flashmla_sparse(problem, inputs)
+    refuse_fields(problem, "gate", "bias", "dropout", "sinks", "softcap", "mask")
     _require_bottom_right(problem)
     w = problem.workload
     if not w.latent or w.window is not None or inputs.q.requires_grad:

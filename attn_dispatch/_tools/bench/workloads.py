@@ -51,6 +51,8 @@ class Workload(BaseModel):
     paged: _Size | None = None
     shared_prefix: _Size | None = None
     top_k: _Size | None = None
+    index_block: _Size = 1
+    noise: Annotated[float, Field(ge=0), _Number] | Literal["only"] | None = None
     functions: bool = False
     gate: bool = False
     deterministic: bool = False
@@ -90,6 +92,12 @@ class Workload(BaseModel):
             raise ValueError("a shared_prefix needs pages")
         if max(self.shared_prefix or 0, self.top_k or 0) > self.kv[1]:
             raise ValueError(f"shared_prefix and top_k can't exceed the {self.kv[1]} keys")
+        if (self.top_k or 0) > self.runs:
+            raise ValueError(f"top_k can't exceed the {self.runs} runs")
+        if not self.top_k and (self.index_block > 1 or self.noise is not None):
+            raise ValueError("index_block and noise need top_k")
+        if self.noise is not None and (self.lens or self.causal == "top_left" or self.q[2] > self.kv[1]):
+            raise ValueError("noise needs queries that are the last of the keys, and no lens")
         if self.top_k and self.mask:
             raise ValueError("top_k goes with no mask")
         return self
@@ -108,6 +116,15 @@ class Workload(BaseModel):
         return self.dv or self.q[3]
 
     @property
+    def runs(self) -> int:
+        return -(-self.kv[1] // self.index_block)
+
+    @property
+    def trains_latent(self) -> bool:
+        """Whether the keys and values have one gradient, as in the sparse models that train their latents."""
+        return self.latent and self.top_k is not None
+
+    @property
     def input_bytes(self) -> int:
         batch, heads, q_len, dim = self.q
         kv_heads, kv_len = self.kv
@@ -123,7 +140,7 @@ class Workload(BaseModel):
         """About how much of the keys and values a call has to read."""
         (batch, _, q_len, _), kv_len = self.q, self.kv[1]
         distinct = kv_len - (self.shared_prefix or 0) * (batch - 1) / batch
-        return min(distinct, q_len * (self.top_k or kv_len)) / kv_len
+        return min(distinct, q_len * (self.top_k or kv_len) * self.index_block) / kv_len
 
     @property
     def bias_shape(self) -> tuple[int, int, int, int]:

@@ -84,6 +84,8 @@ def add_shape(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     add("--paged", type=int, metavar="N", help="the keys lie in pages of this size")
     add("--shared-prefix", type=int, metavar="N", help="first keys that all rows share; needs --paged")
     add("--top-k", type=int, metavar="N", help="list this many keys for each query")
+    add("--index-block", type=int, metavar="N", help="--top-k lists runs of this many keys")
+    add("--noise", metavar="X", help="how far the queries' lists differ: a number, or `only`")
     add("--functions", action="store_true", default=None, help="give causal, window and softcap as functions")
     add("--gate", action="store_true", default=None, help="a forgetting gate, as a score_mod")
     add("--deterministic", action="store_true", default=None, help="under that setting")
