@@ -71,7 +71,7 @@ def main():
     made = [make() for make in (lists.WIDE | lists.NARROW).values()]
     for arguments in [*made, *lists.wild_list_calls()][index::count]:
         for deterministic in (False, True):
-            with attn_dispatch.configure(deterministic=deterministic):
+            with attn_dispatch.configure(deterministic=deterministic), pin("lists/backward"):
                 run(arguments, options.backend)
         if arguments["k"].shape[-1] > 256:
             run(lists.aliased(moved(arguments, "cuda")), options.backend)

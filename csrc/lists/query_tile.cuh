@@ -94,8 +94,8 @@ class WarpHeads {
     const Gradients& g = item_.args.gradients;
     const Rows<Element> rows = item_.by_head<Element>(g.d_q, g.d_q_strides, query_);
     const float scale = is_merged() ? 1 : item_.p.problem.scale;
-    store_scaled_rows(d_q, {scale, scale}, {rows[first_] + first_column, rows.stride}, item_.heads - first_,
-                      kHeadDim - first_column);
+    store_scaled_rows(d_q, {scale, scale}, Rows<Element>{rows[first_] + first_column, rows.stride},
+                      item_.heads - first_, kHeadDim - first_column);
   }
 
  private:

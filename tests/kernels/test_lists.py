@@ -5,6 +5,7 @@ import torch
 
 import attn_dispatch
 from attn_dispatch._contract.reference import run
+from attn_dispatch._selection.pins import pin
 from attn_dispatch.backends.flash import lists
 
 from ..support.targets import TARGETS, emulated
@@ -17,6 +18,12 @@ ALL = [
     *(t for t in TARGETS if t.name in ("flash-cuda", "flash-sm80-cuda", "flash-sm86-cuda")),
 ]
 QUICK = {86: {"packed", "wrong", "ordered"}, 90: {"128 latent heads", "v is k"}}
+
+
+@pytest.fixture(autouse=True)
+def no_other_family():
+    with pin("lists/backward"):
+        yield
 
 
 def on_all(cases):
