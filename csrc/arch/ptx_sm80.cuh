@@ -178,21 +178,4 @@ DEVICE void reduce_add(float* address, const float* x) {
   }
 }
 
-// A predicated add of one float or, from sm_90 on, of four.
-template <int kCount>
-DEVICE void reduce_add_if(float* address, const float* x, bool valid) {
-  static_assert(kCount == 1 || (kCount == 4 && TARGET_ARCH >= 90));
-  if constexpr (kCount == 4) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(
-            address),
-        "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "r"(int(valid))
-        : "memory");
-  } else {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1; }" ::"l"(address),
-                 "f"(x[0]), "r"(int(valid))
-                 : "memory");
-  }
-}
-
 }  // namespace ad

@@ -43,38 +43,42 @@ class KeySumWriter {
   // Takes the first kColumns columns of the product.
   template <int kColumns, class Product>
   DEVICE void add(const Product& product, float factor, int first_column) const {
+    constexpr int kLines = ceil_div(lesser(kColumns, Product::kColumns), kLineSums);
     const bool odd = lane_row() % 2;
+    float sums[kOwnRows][kLines][4];
 #pragma unroll
     for (int r = 0; r < Product::kLaneRows; ++r) {
 #pragma unroll
-      for (int line = 0; line < ceil_div(lesser(kColumns, Product::kColumns), kLineSums); ++line) {
-        float sums[2][4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const float low = factor * product.at(r, 8 * line + i),
-                      high = factor * product.at(r, 8 * line + 4 + i);
-          const float got = __shfl_xor_sync(kAllLanes, odd ? low : high, 4);
-          sums[0][i] = odd ? got : low;
-          sums[1][i] = odd ? high : got;
-        }
-        write(2 * r, first_column + line * kLineSums, sums[0]);
-        write(2 * r + 1, first_column + line * kLineSums, sums[1]);
+      for (int n = 0; n < 4 * kLines; ++n) {
+        const int line = n / 4, i = n % 4;
+        const float low = factor * product.at(r, 8 * line + i),
+                    high = factor * product.at(r, 8 * line + 4 + i);
+        const float got = __shfl_xor_sync(kAllLanes, odd ? low : high, 4);
+        sums[2 * r][line][i] = odd ? got : low;
+        sums[2 * r + 1][line][i] = odd ? high : got;
       }
+    }
+#pragma unroll
+    for (int n = 0; n < kOwnRows; ++n) {
+      if (!exists_[n]) continue;
+#pragma unroll
+      for (int line = 0; line < kLines; ++line)
+        write(rows_[n] + first_column + line * kLineSums, sums[n][line]);
     }
   }
 
  private:
-  DEVICE void write(int n, int column, const float (&sums)[4]) const {
+  static DEVICE void write(float* own, const float (&sums)[4]) {
 #pragma unroll
     for (int i = 0; i < 4; i += kSumRun) {
-      float* const target = rows_[n] + column + place_in_line(0, i);
+      float* const target = own + place_in_line(0, i);
       if constexpr (kStores) {
         Vector<float, kSumRun> run;
 #pragma unroll
         for (int j = 0; j < kSumRun; ++j) run.at[j] = sums[i + j];
-        if (exists_[n]) *reinterpret_cast<Vector<float, kSumRun>*>(target) = run;
+        *reinterpret_cast<Vector<float, kSumRun>*>(target) = run;
       } else {
-        reduce_add_if<kSumRun>(target, sums + i, exists_[n]);
+        reduce_add<kSumRun>(target, sums + i);
       }
     }
   }

@@ -216,10 +216,5 @@ template <int kCount>
 void reduce_add(float* address, const float* x) {
   for (int i = 0; i < kCount; ++i) address[i] += x[i];
 }
-template <int kCount>
-void reduce_add_if(float* address, const float* x, bool valid) {
-  machine::require(uintptr_t(address) % (kCount * sizeof(float)) == 0, "misaligned atomic add");
-  if (valid) reduce_add<kCount>(address, x);
-}
 
 }  // namespace ad
