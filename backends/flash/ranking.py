@@ -12,7 +12,7 @@ from ..kernels.plan import with_bounds
 from . import decode, eight_bit, strips
 from .head_dims import WIDEST_HEAD, widest
 from .runs.backward import RunBackwardByKeys, RunBackwardByQueries
-from .runs.forward import RunForward
+from .runs.forward import MmaRunForward, Sm90RunForward
 from .runs.unions import tile_queries
 from .short.backward import ShortBackward, ShortBackwardByKeys
 from .short.blocks import LENGTHS, padded_length
@@ -196,7 +196,8 @@ FORWARD = Ranking(
         Sm90Forward: _sm90_forward,
         decode.Decode: _decode,
         Sm80Forward: _rereads_prefix,
-        RunForward: _shared_runs,
+        Sm90RunForward: _shared_runs,
+        MmaRunForward: _shared_runs,
         WideWgmma: _wide_wgmma,
         WideMma: None,
     }

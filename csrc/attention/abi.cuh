@@ -263,7 +263,7 @@ struct UniteArguments {
   Unions unions;
 };
 
-// sm90/forward_runs.cu
+// runs/forward.cu and sm90/forward_runs.cu
 struct RunForwardArguments {
   Params params;
   Outputs outputs;

@@ -64,7 +64,7 @@ CALLS = {
 
 def check(target, arguments, *pins):
     """Each pin must be met, unless the target's GPU has no such kernel for this call."""
-    with pin(pins[0]), pin(pins[-1]), unchecked_indices():
+    with pin("runs/forward"), pin(pins[0]), pin(pins[-1]), unchecked_indices():
         explained = attn_dispatch.explain(**target.local(arguments), backend=target.backend)
         for family in (text.split()[0] for text in pins):
             reason = explained.kernels[family] or ""
@@ -86,9 +86,9 @@ def test_both_passes_match_float64(target, name, backward, run, count, request):
 @pytest.mark.parametrize(
     ("run", "forward", "backward"),
     [
-        (128, "groups=2 keys=128", f"{BY_KEYS} keys=128"),
+        (128, "groups=2 keys=128 overlaps=true", f"{BY_KEYS} keys=128"),
         (64, "groups=3 keys=64", f"{BY_KEYS} keys=64 rows=32"),
-        (16, "groups=3 keys=64", f"{BY_KEYS} keys=64 rows=64"),
+        (16, "groups=3 keys=64 overlaps=true", f"{BY_KEYS} keys=64 rows=64"),
         (200, "groups=2 keys=64", f"{BY_QUERIES} rows=64"),
     ],
 )
@@ -109,7 +109,7 @@ def test_a_paged_prompt_with_more_runs_than_the_table_of_a_union_holds(target):
     [
         (90, 16, 8192, 128, [FORWARD, BY_KEYS]),
         (90, 12, 8192, 4, [FORWARD, BY_QUERIES]),
-        (86, 16, 8192, 64, ["wide/mma", BY_KEYS]),
+        (86, 16, 8192, 64, ["runs/forward", BY_KEYS]),
         (90, 16, 1, 64, ["wide/mma"]),
     ],
 )

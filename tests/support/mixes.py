@@ -43,7 +43,7 @@ OPTIONS = {
 }
 # These take a call to code of its own, so other pairs must also meet without them.
 PROGRAMMABLE = ("blocks", "score_mod", "mask_mod")
-APART = ("indices", "runs", "batch_invariant", *PROGRAMMABLE)
+APART = ("indices", "batch_invariant", *PROGRAMMABLE)
 # A call has at most one option of each group.
 EXCLUSIVE = [
     {"causal", "top_left"},
@@ -93,7 +93,12 @@ def cover():
 
     inference = ("decode", "paged", "int8", "float8", "out")
     stages = ((*inference, *APART), ("decode", *APART), APART, PROGRAMMABLE, ())
-    for left_out in (*((*stage, "8bit") for stage in stages), ()):
+    for left_out in (
+        *((*stage, "8bit", "runs") for stage in stages),
+        ("runs",),
+        (*inference, "8bit", *APART),
+        (),
+    ):
         names = [name for name in OPTIONS if name not in left_out]
         while news(names):
             best = max((draw_options(rng, names, 10) for _ in range(100)), key=lambda x: len(news(x)))

@@ -79,8 +79,6 @@ class _RunBackward(Backward):
 
     @classmethod
     def limits(cls, call: Call, t: Tensors) -> str | None:
-        if call.device.arch < 80:
-            return "needs sm_80"
         if call.out_shape[0] * call.kv_heads * call.k_rows > MAX_BLOCKS:
             return f"takes up to {MAX_BLOCKS} keys, over all rows and heads"
         too_large = f"has too little shared memory on {call.device} to train these head dims"

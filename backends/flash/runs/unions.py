@@ -29,6 +29,8 @@ def limits(call: Call, t: Tensors) -> str | None:
     """Give the reasons that all kernels for runs share."""
     if "index_block" not in call.features:
         return "is for kv_indices with an index_block"
+    if call.device.arch < 80:
+        return "needs sm_80"
     if call.group > _MOST_GROUP:
         return f"takes up to {_MOST_GROUP} heads to a group"
     if _MOST_QUERIES * listed_keys(call, t) > MAX_LENGTH:
