@@ -95,6 +95,13 @@ class Plan(ABC):
         """Return the gradients; the bias's only if the call has the feature `bias_grad`."""
         raise UnsupportedError(f"{type(self).__name__} has no backward pass")
 
+    def merging_kv(self) -> "Plan":
+        """Not for plug-ins: return the plan for a call whose `v` is its `k`, to autograd.
+
+        Its `backward` may return the sum of their gradients for `k`, and zeros for `v`.
+        """
+        return self
+
 
 class DirectPlan(Plan):
     """A plan of our own kernels, which read only their tensors' addresses. It is not for plug-ins.

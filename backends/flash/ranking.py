@@ -11,6 +11,7 @@ from ..kernels.params import MAX_DECODED_QUERIES, ceil_div
 from ..kernels.plan import with_bounds
 from . import decode, eight_bit, strips
 from .head_dims import WIDEST_HEAD, widest
+from .lists import ListBackward
 from .runs.backward import RunBackwardByKeys, RunBackwardByQueries
 from .runs.forward import MmaRunForward, Sm90RunForward
 from .runs.unions import tile_queries
@@ -212,4 +213,6 @@ BACKWARD = Ranking(
         Sm80Backward: None,
     }
 )
-LISTED_BACKWARD = Ranking({RunBackwardByKeys: _inverted_runs, RunBackwardByQueries: _shared_runs})
+LISTED_BACKWARD = Ranking(
+    {RunBackwardByKeys: _inverted_runs, RunBackwardByQueries: _shared_runs, ListBackward: None}
+)

@@ -4,6 +4,7 @@ A Program holds the chosen configs and their compiled kernels. It is made for le
 so serves many calls. A KernelPlan adds one call's exact lengths and strides, which is cheap.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -96,6 +97,8 @@ class Program:
 
 
 class KernelPlan(DirectPlan):
+    _merges_kv = False
+
     def __init__(self, call: Call, tensors: Tensors, load: Callable[[Call, Tensors], Program]) -> None:
         self._load, self._programs = load, dict[object, Program]()
         self._pack_inputs, self._pack_problem = input_packer(tensors), problem_packer(call, tensors)
@@ -107,6 +110,11 @@ class KernelPlan(DirectPlan):
         plan = object.__new__(KernelPlan)  # copy.copy takes several times as long.
         plan.__dict__ = self.__dict__.copy()
         plan._fit(call, tuple.__new__(Shapes, forms), out_strides, tensors)
+        return plan
+
+    def merging_kv(self) -> DirectPlan:
+        plan = copy.copy(self)
+        plan._merges_kv = True
         return plan
 
     def _fit(
@@ -180,6 +188,7 @@ class KernelPlan(DirectPlan):
         else:  # There are only the softmax statistics, and no residuals.
             saved = saved.permute(1, 2, 0, 3).contiguous()
             packed = _pack_saved(saved.data_ptr(), STATISTICS, 0)
-        results = Results(out, lse.contiguous(), packed, d_out, None if d_lse is None else d_lse.contiguous())
+        d_lse = None if d_lse is None else d_lse.contiguous()
+        results = Results(out, lse.contiguous(), packed, d_out, d_lse, self._merges_kv)
         params = _pack_params(self._pack_inputs(tensors), self._problem)
         return program.backward.run(program.kernels, tensors, self._shapes, params, results)
