@@ -17,9 +17,12 @@ from attn_dispatch._selection.pins import pin
 from .contract.test_cache_prefill import LAYOUTS, prefill
 from .contract.test_decoding import CASES, CHUNKS
 from .contract.test_edge_cases import out_of_range_indices
+from .kernels import list_calls as lists
 from .kernels import wide_calls as wide
 from .kernels.test_biases_and_masks import padded
 from .kernels.test_eight_bit import OPTIONS_IN_8_BITS
+from .select.cases import draw
+from .select.test_kernels import KINDS, MORE_KINDS
 from .support.cases import OPTION_SETS, case
 from .support.mixes import COVER
 from .support.pins import any_prefix_shared, eight_bits_at_any_size
@@ -65,6 +68,13 @@ def main():
         index::count
     ]:
         run(arguments, options.backend)
+    made = [make() for make in (lists.WIDE | lists.NARROW).values()]
+    for arguments in [*made, *lists.wild_list_calls()][index::count]:
+        for deterministic in (False, True):
+            with attn_dispatch.configure(deterministic=deterministic), pin("lists/backward"):
+                run(arguments, options.backend)
+        if arguments["k"].shape[-1] > 256:
+            run(lists.aliased(moved(arguments, "cuda")), options.backend)
     pins.enter_context(any_prefix_shared())
     made = [make() for cases in (wide.LATENT, wide.PREFIXED, wide.TRAINING) for make in cases.values()]
     for arguments in [*made, *wide.wild_calls()][index::count]:
@@ -72,6 +82,10 @@ def main():
         for invariant in (False, True) if arguments["v"].shape[-1] <= arguments["k"].shape[-1] else ():
             with attn_dispatch.configure(batch_invariant=invariant):
                 run(wide.latent(arguments), options.backend)
+    for _, fixed in [*(KINDS | MORE_KINDS).values()][index::count]:
+        for seed in range(4):
+            arguments = draw(seed, dtype=torch.float16, most_queries=70, most_keys=2000, **fixed)
+            attn_dispatch.select_keys(**moved(arguments, "cuda"))
     torch.cuda.synchronize()
     print(f"{attn_dispatch.stats()[options.backend].calls} calls through {options.backend}")
 

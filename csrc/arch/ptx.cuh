@@ -31,6 +31,13 @@ DEVICE u32 load_or_zero(const void* source, bool valid) {
   return bits;
 }
 
+// A predicated store, for the same reason.
+DEVICE void store_if(void* target, u32 bits, bool valid) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.u32 [%0], %1; }" ::"l"(target), "r"(bits),
+               "r"(int(valid))
+               : "memory");
+}
+
 DEVICE void prefetch_to_l2(const void* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
 // Hides from the compiler how an address was computed. It would otherwise recompute each nearby address in
@@ -87,6 +94,17 @@ DEVICE int least(int a, int b, int c) {
   int result;
   asm("{ .reg .s32 t; min.s32 t, %1, %2; min.s32 %0, t, %3; }" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
+}
+
+// Unlike fmaxf, this returns a NaN if either is one.
+DEVICE float max_or_nan(float a, float b) {
+#if TARGET_ARCH >= 80
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+#else
+  return a > b || a != a ? a : b;
+#endif
 }
 
 DEVICE float fast_exp2(float x) {

@@ -242,6 +242,59 @@ struct PrefixArguments {
   u32 first_block;  // The first block that works on the prefix.
 };
 
+// A run of keys, with a bit for each query of a tile that lists it.
+struct alignas(8) UnitedRun {
+  int index;
+  u32 queries;
+};
+
+// The workspace of run_union.cuh.
+struct Unions {
+  UnitedRun* runs;
+  int* counts;
+  u32 capacity;       // Each tile has room for this many runs.
+  Schedule schedule;  // Its heads are KV heads.
+};
+
+// runs/unite.cu
+struct UniteArguments {
+  Params params;
+  KeyLists lists;
+  Unions unions;
+};
+
+// runs/forward.cu and sm90/forward_runs.cu
+struct RunForwardArguments {
+  Params params;
+  Outputs outputs;
+  Unions unions;
+};
+
+// The workspace of runs/pairs.cuh.
+struct Pairs {
+  i64* numbers;
+  u32 count;
+  u32 slice;          // A block of runs/backward_by_keys.cu takes this many.
+  int section_shift;  // A section has 2^section_shift queries.
+};
+
+// runs/label.cu
+struct LabelArguments {
+  Params params;
+  KeyLists lists;
+  Pairs pairs;
+};
+
+// runs/finish.cu. The rows of the sums run over three axes, which `strides` takes in the same order.
+struct RunSumsArguments {
+  const float* sums;
+  void* target;
+  Strides strides;
+  u32 rows, middle, inner;
+  int dim;
+  float scale;
+};
+
 // tf32/forward.cu
 struct Tf32ForwardArguments {
   SplitArguments common;
@@ -287,6 +340,14 @@ struct Sm90BackwardArguments {
   u32* counter;
 };
 
+// runs/backward_by_keys.cu, which reads the pairs, and runs/backward_by_queries.cu, which reads the unions
+struct RunBackwardArguments {
+  BackwardArguments backward;
+  Pairs pairs;
+  Unions unions;
+  float *d_q_sums, *d_k_sums, *d_v_sums;
+};
+
 // strips/scores.cu and strips/products.cu
 struct StripArguments {
   BackwardArguments backward;
@@ -294,6 +355,40 @@ struct StripArguments {
   int first_batch_head, batch_heads, first_slot, slots;  // The tiles of keys that make up the strip.
   int reach;            // The most query tiles of one head that see a tile of keys.
   int blocks_per_tile;  // How many blocks of scores.cu share a tile of keys.
+};
+
+// The float32 sums of dK and dV; see lists/key_sums.cuh.
+struct KeySums {
+  float* data;
+  int width;    // Of a row.
+  bool merged;  // v is k, so dV is added to dK.
+};
+
+// lists/backward.cu
+struct ListArguments {
+  TiledArguments tiled;  // Its tiles are of an item's queries. It has no Outputs and no Split.
+  Gradients gradients;
+  void *weights, *positions;  // The Workspace of lists/item.cuh.
+  int *entry_rows, *union_rows;
+  KeySums sums;  // In a deterministic pass, a row for each of union_rows.
+  u32* counter;  // For dynamic scheduling, and starts at 0.
+  u32 first_item, items;
+  int entries;  // The length of a list, rounded up to whole tiles.
+};
+
+// lists/add_rows.cu
+struct AddRowsArguments {
+  KeySums sums;
+  const float* stored;
+  const int* rows;   // The rows of the sums that those belong to, sorted.
+  const i64* order;  // Where each of those is stored.
+};
+
+// lists/finish.cu
+struct FinishListsArguments {
+  Gradients gradients;
+  KeySums sums;
+  u32 rows, heads, keys;
 };
 
 // sm80/backward_bias.cu and fp32/backward_bias.cu
@@ -346,6 +441,35 @@ struct AppendArguments {
   i64* lengths;  // For a step, whose kv_lens are those before the append: the new ones, then q_offset.
   i64 length;    // Stands for kv_lens where that is null.
   AppendProblem problem;
+};
+
+// The sizes and options of select_keys(). Rows and bands are explained in select/rows.cuh.
+struct SelectProblem {
+  Strides weights;
+  i64 pitch;  // Between the rows of the workspace.
+  int count, local;
+  int stride, index_block;
+  int group;  // The rows that a query has in each band.
+  Divisor by_stride, by_index_block, by_group;
+  bool causal, has_offset;
+};
+
+// The rows whose scores the workspace holds.
+struct SelectChunk {
+  int first_band, bands, first_row, rows;
+};
+
+// select/scores.cu and select/top.cu
+struct SelectArguments {
+  Params params;
+  const void* weights;
+  u32* scores;
+  int* finalists;  // For each row and split of top.cu, `count` runs. Then as many scores.
+  int* lists;
+  SelectProblem select;
+  SelectChunk chunk;
+  int num_splits;
+  bool combines;  // top.cu chooses among the finalists.
 };
 
 // attention/classify.cu
