@@ -1,8 +1,10 @@
 """transformers' models with an indexer, against eager attention."""
 
 import collections
+import gc
 import importlib
 import logging
+import weakref
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 import attn_dispatch
 from attn_dispatch import UnsupportedError
 
-from .checks import relative_error
+from .checks import relative_error, served
 from .models import (
     VOCABULARY,
     OneByOne,
@@ -155,13 +157,13 @@ def test_gradient_checkpointing(family, reentrant):
 def test_switching_implementations(family, calls):
     (ours, eager), batch = sparse_pair(family), padded_batch("left")
     assert list(ours.state_dict()) == list(eager.state_dict())
-    served, own = ours(**batch).logits, eager(**batch).logits
+    first, own = ours(**batch).logits, eager(**batch).logits
     ours.set_attn_implementation("eager")
     eager.set_attn_implementation("attn_dispatch")
     calls.clear()
     assert torch.equal(ours(**batch).logits, own)
     assert not calls
-    assert torch.equal(eager(**batch).logits, served)
+    assert torch.equal(eager(**batch).logits, first)
 
 
 @pytest.mark.parametrize("family", KINDS)
@@ -232,6 +234,14 @@ def test_an_indexer_that_chooses_from_a_pool_runs_in_chunks(padding, monkeypatch
     agree(ours, eager, batch)
     if padding == "left":
         assert greedy(ours, batch, 3) == greedy(eager, batch, 3)
+
+
+@pytest.mark.parametrize("local", [0, 1, 2])
+def test_blocks_that_are_all_padding(local):
+    ours, eager = sparse_pair("minimax_m3_vl_text", index_local_blocks=local, index_topk_blocks=3)
+    batch = padded_batch("holes", 28)
+    batch["attention_mask"][1, 11:21] = 0
+    agree(ours, eager, batch)
 
 
 def test_runs_without_the_unfinished_one():
@@ -305,6 +315,44 @@ def test_code_that_we_do_not_know_is_left_alone(calls, logged, monkeypatch):
     assert module.DeepseekV32Attention.forward is original
     assert not calls
     assert "is not that of transformers 5.27" in logged.text
+
+
+@pytest.mark.parametrize("family", KINDS)
+@torch.no_grad()
+def test_a_call_leaves_nothing_for_the_garbage_collector(family):
+    model, alive = sparse_pair(family)[0], []
+    projection = next(x for x in model.model.layers[0].self_attn.children() if isinstance(x, torch.nn.Linear))
+    projection.register_forward_pre_hook(lambda module, args: alive.append(weakref.ref(args[0])))
+    gc.disable()
+    try:
+        model(**unpadded())
+        assert alive[0]() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", [*KINDS, "hy_v4", "glm5_next_text"])
+def test_in_our_kernels(family):
+    # In a first layer both indexers get the same numbers, so rounding can't part their choices.
+    first = "compressed_sparse_attention" if family == "deepseek_v4" else "indexed_attention"
+    sizes = {"num_hidden_layers": 1, "layer_types": [first], "indexer_types": ["full"]}
+    sizes |= {
+        "mlp_layer_types": FAMILIES[family].get("mlp_layer_types", ["dense"])[:1],
+        "initializer_range": 0.1,
+    }
+    sizes |= {"kv_lora_rank": 64, "index_head_dim": 64, "indexer_head_dim": 64}
+    ours, eager = (model.half().cuda() for model in sparse_pair(family, **sizes))
+    batch = {name: x.cuda() for name, x in padded_batch("left", 40).items()}
+    ids, keep = batch.values()
+    with attn_dispatch.configure(priority=["flash"]), served("flash", at_least=3):
+        results = [[*logits_and_gradients(model, batch, keep)] for model in (ours, eager)]
+        for model, result in zip((ours, eager), results, strict=True):
+            with torch.no_grad():
+                cache = model(ids[:, :-1], keep[:, :-1], use_cache=True).cache
+                result.append(model(ids[:, -1:], keep, cache=cache).logits.float())
+    for actual, expected in zip(*results, strict=True):
+        assert relative_error(actual, expected) < 1e-2
 
 
 def test_a_digest_depends_on_behaviour_alone():

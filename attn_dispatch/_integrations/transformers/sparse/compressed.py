@@ -16,8 +16,10 @@ class Compressed(Kind):
         masks: Any = self._mask
         structure, intact = structure_of(masks["sliding_attention"])
         self._window: Any = structure if intact else None
-        # The model asks whether it has a compressor.
-        self.compressor = None if layer.compressor is None else self._compress
+
+    @property
+    def compressor(self) -> Any:
+        return None if self._layer.compressor is None else self._compress
 
     def is_sparse(self) -> bool:
         return self._layer.compressor is not None or self._arguments.get("cu_seq_lens_q") is None

@@ -79,10 +79,8 @@ class Kind:
     ) -> Tensor:
         """Choose `budget` tokens, by keys that each pool `group_size` of them."""
         self._tokens = Tokens(mask, self._queries, self._arguments.get("cu_seq_lens_q"))
-        self._runs, self._size = (
-            self._tokens.select(q, k, weights, budget // group_size, group_size),
-            group_size,
-        )
+        self._runs = self._tokens.select(q, k, weights, budget // group_size, group_size)
+        self._size = group_size
         if include_tail and group_size > 1:
             self._runs = self._tokens.with_unfinished_run(self._runs, group_size)
         return self._runs[:, :0]
