@@ -18,6 +18,7 @@ from .contract.test_cache_prefill import LAYOUTS, prefill
 from .contract.test_decoding import CASES, CHUNKS
 from .contract.test_edge_cases import out_of_range_indices
 from .kernels import list_calls as lists
+from .kernels import test_runs as runs
 from .kernels import wide_calls as wide
 from .kernels.test_biases_and_masks import padded
 from .kernels.test_eight_bit import OPTIONS_IN_8_BITS
@@ -75,6 +76,11 @@ def main():
                 run(arguments, options.backend)
         if arguments["k"].shape[-1] > 256:
             run(lists.aliased(moved(arguments, "cuda")), options.backend)
+    kinds = [(runs.BY_KEYS, 80, 2), (runs.BY_QUERIES, 4, 20)]
+    listing = [(make(*sizes), backward) for make in runs.CALLS.values() for backward, *sizes in kinds]
+    for arguments, backward in [*listing, *runs.wild_calls()][index::count]:
+        with pin("runs/forward"), pin(runs.FORWARD), pin(backward):
+            run(arguments, options.backend)
     pins.enter_context(any_prefix_shared())
     made = [make() for cases in (wide.LATENT, wide.PREFIXED, wide.TRAINING) for make in cases.values()]
     for arguments in [*made, *wide.wild_calls()][index::count]:

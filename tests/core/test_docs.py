@@ -25,6 +25,13 @@ def test_the_api_examples_run():
     assert names["explanation"].backend == "math"
 
 
+def test_the_sparse_example_runs():
+    names = {}
+    exec(blocks("sparse", "python")[0], names)
+    assert names["runs"].shape == (1, 2, 256, 4)
+    assert names["q"].grad.any()
+
+
 def test_the_example_rule_loads(tmp_path, monkeypatch):
     (path := tmp_path / "rules.toml").write_text(blocks("settings", "toml")[0])
     monkeypatch.setenv("ATTN_DISPATCH_CONFIG", str(path))

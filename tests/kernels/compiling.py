@@ -46,6 +46,7 @@ def flash_variants(arch, dim, value_dim=None, *, q_len=4096, kv_len=4096, group=
         "bias": {"bias": meta(1, 8 * group, q_len, kv_len)},
         "alibi": {"alibi_slopes": meta(8 * group)},
         "indices": {"kv_indices": meta(batch, 1, q_len, 2048, dtype=torch.int32)},
+        "runs": {"kv_indices": meta(batch, 1, q_len, 16, dtype=torch.int32)},
         "paged": {
             "block_table": meta(batch, 1, dtype=torch.int32),
             "kv_lens": meta(batch, dtype=torch.int32),
@@ -70,6 +71,7 @@ def flash_variants(arch, dim, value_dim=None, *, q_len=4096, kv_len=4096, group=
         softcap=30.0 if "softcap" in features else None,
         dropout_p=0.1 if "dropout" in features else 0.0,
         shared_prefix=kv_len if "prefix" in features else None,
+        index_block=(4 if "short" in features else 128) if "runs" in features else 1,
         backend="flash",
         precision="8bit" if "8bit" in features else None,
         needs_grad=training,

@@ -31,6 +31,8 @@ CALLS = {
     "tangent": {"dim": 64, "features": "causal tangent"},
     "chunk": {"dim": 128, "q_len": 20, "features": "causal"},
     "short": {"dim": 32, "q_len": 49, "kv_len": 49, "group": 1, "batch": 64, "features": "training bias"},
+    "training on runs": {"dim": 128, "group": 16, "features": "causal training runs"},
+    "short runs": {"dim": 256, "group": 12, "features": "causal training short runs"},
     "patches": {"dim": 64, "q_len": 197, "kv_len": 197, "features": "training"},
 }
 
@@ -39,7 +41,7 @@ CALLS = {
 USUAL_CALLS = {
     75: ("training", "narrow training", "options", "decode", "8-bit prefill", "tangent", "short"),
     80: ("training", "narrow training", "functions", "paged prefill", "short"),
-    86: ("training", "narrow training", "wide"),
+    86: ("training", "narrow training", "wide", "training on runs"),
     89: ("8-bit products", "decode"),
     100: ("training",),
     120: ("training", "decode"),
@@ -91,7 +93,7 @@ def test_compiles(arch, call, monkeypatch):
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")  # NVRTC reports nothing of a kernel from that cache.
     require_nvrtc(arch)
     variants = flash_variants(arch, **CALLS[call])
-    assert variants or (arch, call) == (75, "wide")
+    assert variants or (arch == 75 and call in ("wide", "short runs"))
     # A call that is too short to gain would quietly get the exact kernel.
     assert call != "8-bit products" or arch == 75 or "attention_quantize" in {v.name for v in variants}
     for variant in variants:
@@ -129,7 +131,7 @@ def test_wide_kernels_keep_their_sums_in_registers(arch, call, monkeypatch, requ
 def test_the_calls_above_use_every_kernel():
     used = {v.source for arch in (80, 90) for call in CALLS.values() for v in flash_variants(arch, **call)}
     used |= {v.source for arch, call in WIDE_CALLS.values() for v in flash_variants(arch, **call)}
-    for folder in ("attention", "sm80", "sm90", "short", "decode", "wide", "strips"):
+    for folder in ("attention", "sm80", "sm90", "short", "decode", "wide", "strips", "runs"):
         sources = files("attn_dispatch.csrc").joinpath(folder).iterdir()
         assert {f"{folder}/{path.name}" for path in sources if path.name.endswith(".cu")} <= used
 
@@ -145,7 +147,7 @@ def test_no_copy_takes_an_eviction_policy():
 def test_every_head_dim_fits_in_shared_memory(arch):
     """Each kernel asserts, as it compiles, that the size which the host gives it is enough."""
     dims = (16, 48, 64, 96, 128, 160, 192, 256, 320, 512)
-    kinds = ("", "training", "training deterministic bias", "int8", "paged", "tangent")
+    kinds = ("", "training", "training deterministic bias", "int8", "paged", "tangent", "runs")
     for dim, value_dim, q_len, features in itertools.product(dims, dims, (1, 16, 4096), kinds):
         variants = flash_variants(arch, dim, value_dim, q_len=q_len, features=features)
         too_wide_for_turing = max(dim, value_dim) > 128 if features == "tangent" else dim + value_dim > 448

@@ -175,6 +175,10 @@ ONLY_FLASH = {
     "top-k": MLA | {"kv_indices": meta(32, 1, 1, 2048, dtype=torch.int32)},
     "top-k training": MLA
     | {"q": meta(32, 128, 64, 576, grad=True), "kv_indices": meta(32, 1, 64, 2048, dtype=torch.int32)},
+    "runs": dense(2, 4096, 4096, grad=True)
+    | {"kv_indices": meta(2, 1, 4096, 16, dtype=torch.int32), "index_block": 64},
+    "short runs": dense(2, 4096, 4096, grad=True)
+    | {"kv_indices": meta(2, 1, 4096, 99, dtype=torch.int32), "index_block": 4},
     "wide training": dict.fromkeys("qkv", meta(2, 4, 4096, 512, grad=True)),
     "shared prefix": LARGE["paged"] | {"shared_prefix": 1536},
     "invariant step": dense(16, 1, 8192),

@@ -62,6 +62,15 @@ CALLS = {
 }
 
 
+def wild_calls():
+    """Yield calls with repeated entries and wrong boundaries, each with the backward kernel to pin."""
+    for backward, run, count in [(BY_KEYS, 80, 2), (BY_QUERIES, 4, 20)]:
+        arguments = in_sequences(run, count)
+        yield arguments | {"kv_indices": arguments["kv_indices"] % 2}, backward
+        for name in ("cu_seqlens_q", "cu_seqlens_k"):
+            yield arguments | {name: torch.tensor([9, 50, -4, 2**30, 20], dtype=torch.int32)}, backward
+
+
 def check(target, arguments, *pins):
     """Each pin must be met, unless the target's GPU has no such kernel for this call."""
     with pin("runs/forward"), pin(pins[0]), pin(pins[-1]), unchecked_indices():
@@ -102,6 +111,26 @@ def test_other_tiles(target, run, forward, backward, request):
 def test_a_paged_prompt_with_more_runs_than_the_table_of_a_union_holds(target):
     arguments = runs(2, 40, 4, 40, 9000, batch=2, kv_heads=1, grad=False)
     check(target, arguments | paged(arguments["k"], arguments["v"], torch.tensor([9000, 8500]), 48), FORWARD)
+
+
+@on_targets([target for target in OURS if target.name in ("emulated-flash-90", "flash-cuda")])
+def test_wrong_values_do_no_harm(target):
+    for arguments, backward in wild_calls():
+        local = target.local(arguments)
+        with pin(FORWARD), pin(backward), unchecked_indices():
+            out = target.attention(**local)
+            d_v = torch.autograd.grad(out, local["v"], torch.ones_like(out))[0]
+        assert d_v.isfinite().any()
+
+
+@on_targets([target for target in OURS if target.name in ("emulated-flash-90", "flash-cuda")])
+def test_the_values_may_be_the_keys(target):
+    local = target.local(wrong_indices(80, 2))
+    k, copy = local["k"], local["k"].detach().clone().requires_grad_()
+    with pin(FORWARD), pin(BY_KEYS), unchecked_indices():
+        tied = torch.autograd.grad(target.attention(**local | {"v": k}).sum(), k)[0]
+        d_k, d_v = torch.autograd.grad(target.attention(**local | {"v": copy}).sum(), (k, copy))
+    assert (tied - d_k - d_v).norm() < 0.01 * tied.norm()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from ...kernels.occupancy import (
     FLOAT_BYTES,
     ROW_TERM_BYTES,
     blocks_by_memory,
-    blocks_by_registers,
 )
 from ...kernels.params import (
     DTYPE_CODES,
@@ -34,6 +33,7 @@ from ..head_dims import widest
 from . import unions
 
 _THREADS, _LINE_COLUMNS = 256, 16  # Of the small kernels, and of a line in csrc/runs/sums.cuh.
+_RESIDENT_WARPS = 8  # As many as an SM has registers for.
 # What a section's Q, dO and sums of dQ may take of the L2 cache.
 _SECTION_BYTES = 16 * MIB
 # Adding a tile's dK and dV to their sums costs as much as twice as many rows do. So sections are long enough
@@ -66,7 +66,11 @@ class _RunBackward(Backward):
     def tiles(cls, call: Call) -> list[StepTile]:
         on_hopper = call.device.arch == call.device.real_arch == 90
         tiles = [StepTile(*shape, on_hopper and min(shape[:2]) >= 64) for shape in cls.shapes(call)]
-        return [tile for tile in tiles if cls.shared_bytes(call, tile) <= call.device.shared_memory]
+        return [
+            x
+            for x in tiles
+            if x.warps * blocks_by_memory(call.device, cls.shared_bytes(call, x)) >= _RESIDENT_WARPS
+        ]
 
     @classmethod
     def shared_bytes(cls, call: Call, tile: StepTile) -> int:
@@ -99,7 +103,7 @@ class _RunBackward(Backward):
             ("STAGES", self.stages),
             ("WGMMA", tile.wgmma),
             ("DEPTH_MULTIPLE", _depth_multiple(call)),
-            ("BLOCKS_PER_SM", min(blocks_by_memory(call.device, size), blocks_by_registers(tile.warps))),
+            ("BLOCKS_PER_SM", _RESIDENT_WARPS // tile.warps),
         )
         self.variants = {
             "prepare": self._layout.variants(shared)["prepare"],
@@ -156,7 +160,7 @@ class RunBackwardByQueries(_RunBackward):
 
     @staticmethod
     def shapes(call: Call) -> list[tuple[int, int, int]]:
-        return [(64, 128, 8), (64, 64, 4 if widest(call) <= 128 else 8)]
+        return [(64, 128, 8), (64, 64, 8)]
 
     @classmethod
     def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
@@ -184,7 +188,7 @@ class RunBackwardByKeys(_RunBackward):
     def shapes(call: Call) -> list[tuple[int, int, int]]:
         if widest(call) > 128:
             return [(64, 64, 8), (64, 32, 8)]
-        long, short = [(128, 64, 8)], [(64, 64, 4), (64, 32, 4)]
+        long, short = [(128, 64, 8)], [(64, 64, 4), (64, 64, 8), (64, 32, 8)]
         fills_long = round_up(call.options.index_block, 128) == round_up(call.options.index_block, 64)
         return long + short if fills_long else short + long
 
