@@ -223,8 +223,10 @@ def test_compiled(family, calls):
     ours.set_experts_implementation("batched_mm")
     ours.forward = torch.compile(ours.forward, backend="eager", fullgraph=True)
     agree(ours, eager, unpadded() | {"use_cache": False})
-    assert len(calls["attention"]) == 2
-    assert calls["select_keys"]
+    # In torch 2.9, transformers' window reaches us as a dense mask.
+    if family != "deepseek_v4" or torch.__version__ >= "2.13":
+        assert len(calls["attention"]) == 2
+        assert calls["select_keys"]
 
 
 @pytest.mark.parametrize("padding", ["left", "right"])

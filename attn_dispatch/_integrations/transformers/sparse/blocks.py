@@ -27,7 +27,8 @@ class Blocks(Kind):
     def indexer(self, x: Tensor, angles: Any, mask: Tensor, cache: Any, **kwargs: Any) -> tuple[None, None]:
         own = self._layer.indexer
         places = torch.arange(mask.shape[1], device=mask.device) + mask[:, :1]
-        bounds = {"causal": True, "q_offset": places[:, -self._queries - 1]} | _padding_of(mask, own)
+        bounds = _padding_of(mask, own)
+        bounds.update(causal=True, q_offset=places[:, -self._queries - 1])
         self._visible, real = dict(bounds), bounds.pop("mask", None)
         # To the model, a block that is all padding is never a local one.
         if self._altered(own) or (real is not None and own.local_blocks > 1):

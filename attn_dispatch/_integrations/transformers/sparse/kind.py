@@ -98,8 +98,8 @@ class Kind:
 
 def attend_and_weigh(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any], weighed: bool) -> Attended:
     options = options | {"layout": "bshd"}
-    weights = attention_weights(q, k, **options | {"dropout_p": 0.0}) if weighed else None
-    return attend(q, k, v, options), weights
+    before_dropout: dict[str, Any] = options | {"dropout_p": 0.0}
+    return attend(q, k, v, options), attention_weights(q, k, **before_dropout) if weighed else None
 
 
 def is_unaltered(module: nn.Module) -> bool:

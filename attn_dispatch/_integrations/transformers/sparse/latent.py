@@ -75,7 +75,7 @@ def matrix_of(projection: Any, latent: Tensor) -> Tensor:
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
     """Multiply (B, S, H, m) by a matrix for each head, (H, m, n)."""
-    return (x.flatten(0, 1).transpose(0, 1) @ matrices).transpose(0, 1).unflatten(0, x.shape[:2])
+    return (x.flatten(0, 1).transpose(0, 1) @ matrices).transpose(0, 1).view(*x.shape[:3], -1)
 
 
 def _absorb(q: Tensor, to_keys: Tensor) -> Tensor:

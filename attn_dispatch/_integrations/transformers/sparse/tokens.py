@@ -16,7 +16,7 @@ from ...._ops.select import select_keys
 def take(x: Tensor, places: Tensor) -> Tensor:
     """Return `x[row, places[row]]` for each row. Advanced indexing would sort in its backward pass."""
     rows = torch.arange(x.shape[0], device=x.device)[:, None] * x.shape[1]
-    return x.flatten(0, 1).index_select(0, (places + rows).flatten()).unflatten(0, (x.shape[0], -1))
+    return x.flatten(0, 1).index_select(0, (places + rows).flatten()).view(*places.shape, *x.shape[2:])
 
 
 class Tokens:
@@ -29,7 +29,7 @@ class Tokens:
         self._cu_seqlens = cu_seqlens if mask.dim() == 1 else None
         self._room = mask.shape[0] - 1 if mask.dim() == 1 else queries
         self._in_order = self._unpadded or self._room == 1
-        self.offset = self._step[:, 0]
+        self.offset: Tensor = self._step[:, 0]
 
     def ranks(self) -> Tensor:
         """Return the rank of each query that by_rank() gives, (B, Sq)."""
