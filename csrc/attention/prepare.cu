@@ -11,28 +11,50 @@ namespace ad {
 constexpr int kChunkElements = sizeof(Chunk) / sizeof(Element);
 constexpr int kRowLanes = 8;  // Together they read 128 contiguous bytes of a row.
 
-// This lane's share of a row's delta.
-DEVICE float row_product(const Element* out, const Element* d_out, const SavedRows& saved, int row,
-                         bool valid) {
-  using Piece = Vector<Element, kChunkElements>;
-  float sum = 0;
-#pragma unroll
-  for (int step = 0; step < kValueDim / kChunkElements; step += kRowLanes) {
-    const int chunk = step + threadIdx.x % kRowLanes;
-    const bool real = valid && chunk < kValueDim / kChunkElements;
-    const Piece x = real ? reinterpret_cast<const Piece*>(out)[chunk] : Piece{};
-    const Piece y = real ? reinterpret_cast<const Piece*>(d_out)[chunk] : Piece{};
-    const Nibbles residuals = real ? saved.load_residuals(row, chunk) : Nibbles{};
+constexpr int kRowsAtOnce = kThreads / kRowLanes, kPasses = kBlockQueries / kRowsAtOnce;
+static_assert(kBlockQueries % kRowsAtOnce == 0 && kPasses <= kRowLanes);
+
+// One chunk of a row of O and of dO.
+struct DeltaInputs {
+  Vector<Element, kChunkElements> out, d_out;
+  Nibbles residuals;
+
+  DEVICE float product() const {
+    float sum = 0;
 #pragma unroll
     for (int i = 0; i < kChunkElements; ++i) {
-      const float rounded = to_float(x.at[i]);
-      sum = fmaf(sizeof(Element) == 2 ? residuals.unrounded(rounded, i) : rounded, to_float(y.at[i]), sum);
+      const float rounded = to_float(out.at[i]);
+      sum =
+          fmaf(sizeof(Element) == 2 ? residuals.unrounded(rounded, i) : rounded, to_float(d_out.at[i]), sum);
+    }
+    return sum;
+  }
+};
+
+DEVICE void zero_dq_sums(const BackwardArguments& args, const Work<Along::kQueries, kBlockQueries>& work) {
+  const Gradients& g = args.gradients;
+  const int rows = lesser(work.rows(), kBlockQueries);
+  if constexpr (kSame<Element, float> && DQ_SUM_COLUMNS > 0) {  // dQ is its own accumulator.
+    constexpr int kRowChunks = kHeadDim / kChunkElements;
+    const auto d_q = work.sequence.q_rows<Element>(g.d_q, g.d_q_strides, work.head, work.first);
+    for (int i = threadIdx.x; i < rows * kRowChunks; i += kThreads)
+      reinterpret_cast<Chunk*>(d_q[i / kRowChunks])[i % kRowChunks] = Chunk{};
+  } else if constexpr (DQ_SUM_COLUMNS > 0) {
+    constexpr int kRowChunks = DQ_SUM_COLUMNS * sizeof(float) / sizeof(Chunk);
+    Chunk* sums = reinterpret_cast<Chunk*>(g.d_q_sums) +
+                  query_index(args.params, work.sequence, work.head, work.first) * kRowChunks;
+#pragma unroll
+    for (int first = 0; first < kBlockQueries * kRowChunks; first += kThreads) {
+      if (first + threadIdx.x < rows * kRowChunks) sums[first + threadIdx.x] = Chunk{};
     }
   }
-  return sum;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) attention_prepare(const BackwardArguments args) {
+// Aiming for higher occupancy, the assembler would save registers by serialising the loads.
+constexpr int kResidentBlocks = (kPasses > 2 ? 768 : 1024) / kThreads;
+
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    attention_prepare(const BackwardArguments args) {
   const Params& p = args.params;
   const Gradients& g = args.gradients;
   const Work<Along::kQueries, kBlockQueries> work(p, args.schedule, blockIdx.x);
@@ -41,59 +63,68 @@ extern "C" __global__ void __launch_bounds__(kThreads) attention_prepare(const B
     *semaphore(g, work.batch_head * g.query_tiles + work.slot) = 0;
     if (blockIdx.x == 0) *ticket_counter(g) = 0;
   }
-  if (blockIdx.x == 0 && threadIdx.x < RowTerms::kPlanes * kBlockQueries)
-    g.row_terms[threadIdx.x] = threadIdx.x / kBlockQueries == RowTerms::kLog2Sum ? infinity() : 0;
+  if (blockIdx.x == 0) {
+#pragma unroll 1
+    for (int i = threadIdx.x; i < RowTerms::kPlanes * kBlockQueries; i += kThreads)
+      g.row_terms[i] = i / kBlockQueries == RowTerms::kLog2Sum ? infinity() : 0;
+  }
   if (work.rows() <= 0) return;
 
   const SavedRows saved(g.saved, p.problem, sequence.batch, work.head);
-  const i64 first_index = query_index(p, sequence, work.head, work.first);
   const int first_row = sequence.q_first + work.first;
   const auto out = sequence.q_rows<const Element>(g.out, g.out_strides, work.head, work.first);
   const auto d_out = sequence.q_rows<const Element>(g.d_out, g.d_out_strides, work.head, work.first);
 
-  // All loads come before the first store, so that they are in flight together.
-  constexpr int kRowsAtOnce = kThreads / kRowLanes, kPasses = kBlockQueries / kRowsAtOnce;
-  static_assert(kBlockQueries % kRowsAtOnce == 0 && kPasses <= kRowLanes);
-  const int pass_of_lane = threadIdx.x % kRowLanes;
+  // Rows and chunks past the end repeat the last one. With no branch between them, the loads are in flight
+  // together.
+  const int lane = threadIdx.x % kRowLanes;
+  const auto row_of = [&](int pass) -> int { return pass * kRowsAtOnce + threadIdx.x / kRowLanes; };
+  const auto clamped_row = [&](int pass) { return lesser(row_of(pass), work.rows() - 1); };
+  float row_max = saved.row_max(first_row + clamped_row(lane % kPasses));
+  float log2_sum = saved.log2_sum(first_row + clamped_row(lane % kPasses));
+  constexpr int kChunks = kValueDim / kChunkElements;
+  float sums[kPasses] = {};
+#pragma unroll 2
+  for (int first = 0; first < kChunks; first += kRowLanes) {
+    using Piece = Vector<Element, kChunkElements>;
+    const int chunk = lesser(first + lane, kChunks - 1);
+    DeltaInputs inputs[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = clamped_row(pass);
+      inputs[pass] = {reinterpret_cast<const Piece*>(out[row])[chunk],
+                      reinterpret_cast<const Piece*>(d_out[row])[chunk],
+                      saved.load_residuals(first_row + row, chunk)};
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass)
+      sums[pass] += first + lane < kChunks ? inputs[pass].product() : 0;
+  }
+  zero_dq_sums(args, work);
+
+  // Each of a row's first lanes finishes one pass's row.
   float delta = 0;
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    const int row = pass * kRowsAtOnce + threadIdx.x / kRowLanes;
-    const float sum = RowLanes<kRowLanes - 1>::row_sum(
-        row_product(out[row], d_out[row], saved, first_row + row, row < work.rows()));
-    if (pass == pass_of_lane) delta = sum;
+    const float sum = RowLanes<kRowLanes - 1>::row_sum(sums[pass]);
+    if (pass == lane) delta = sum;
   }
-
-  if (pass_of_lane < kPasses) {
-    const int row = pass_of_lane * kRowsAtOnce + threadIdx.x / kRowLanes;
-    float row_max = 0, log2_sum = infinity();
-    if (row < work.rows()) {
-      const i64 index = first_index + row;
-      row_max = saved.row_max(first_row + row);
-      log2_sum = saved.log2_sum(first_row + row);
-      if (g.d_lse) delta -= g.d_lse[index];
-      if (g.d_sinks) {
-        const float sink = load_sink(p, work.head);
-        g.d_sinks[index] = sink == -infinity() ? 0 : -expf(sink - g.lse[index]) * delta;
-      }
+  if (lane >= kPasses) return;
+  const int row = row_of(lane);
+  if (row < work.rows()) {
+    const i64 index = query_index(p, sequence, work.head, work.first + row);
+    if (g.d_lse) delta -= g.d_lse[index];
+    if (g.d_sinks) {
+      const float sink = load_sink(p, work.head);
+      g.d_sinks[index] = sink == -infinity() ? 0 : -expf(sink - g.lse[index]) * delta;
     }
-    if (const StoredTerms terms(g, p, sequence, work.head, work.first); row < terms.rows) {
-      *terms.at(RowTerms::kRowMax, row) = row_max;
-      *terms.at(RowTerms::kLog2Sum, row) = log2_sum;
-      *terms.at(RowTerms::kDelta, row) = delta;
-    }
+  } else {
+    row_max = delta = 0, log2_sum = infinity();
   }
-
-  const int rows = lesser(work.rows(), kBlockQueries);
-  if constexpr (kSame<Element, float> && DQ_SUM_COLUMNS > 0) {  // dQ is its own accumulator.
-    constexpr int kRowChunks = kHeadDim / kChunkElements;
-    const auto d_q = sequence.q_rows<Element>(g.d_q, g.d_q_strides, work.head, work.first);
-    for (int i = threadIdx.x; i < rows * kRowChunks; i += kThreads)
-      reinterpret_cast<Chunk*>(d_q[i / kRowChunks])[i % kRowChunks] = Chunk{};
-  } else if constexpr (DQ_SUM_COLUMNS > 0) {
-    constexpr int kRowChunks = DQ_SUM_COLUMNS * sizeof(float) / sizeof(Chunk);
-    Chunk* sums = reinterpret_cast<Chunk*>(g.d_q_sums) + first_index * kRowChunks;
-    for (int i = threadIdx.x; i < rows * kRowChunks; i += kThreads) sums[i] = Chunk{};
+  if (const StoredTerms terms(g, p, sequence, work.head, work.first); row < terms.rows) {
+    *terms.at(RowTerms::kRowMax, row) = row_max;
+    *terms.at(RowTerms::kLog2Sum, row) = log2_sum;
+    *terms.at(RowTerms::kDelta, row) = delta;
   }
 }
 

@@ -64,8 +64,10 @@ class SavedRows {
   // A chunk is eight columns. A lower nibble that was not saved reads as the middle of its range.
   DEVICE Nibbles load_residuals(int row, int chunk) const {
     constexpr u32 kMidpoints = 0x88888888;
-    if (planes() == 0) return {};
-    return {nibbles(0, row)[chunk], planes() > 1 ? nibbles(1, row)[chunk] : kMidpoints};
+    Nibbles both = {0, planes() == 1 ? kMidpoints : 0};
+    if (planes() > 0) both.upper = nibbles(0, row)[chunk];
+    if (planes() > 1) both.lower = nibbles(1, row)[chunk];
+    return both;
   }
 
   // Saves the residuals of two adjacent columns, of which the first is even.
