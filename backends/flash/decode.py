@@ -9,7 +9,7 @@ from .._core import Call, KernelConfig, Tensors
 from ..jit.compiler import Variant
 from ..kernels.family import BOUNDS, CACHES, GENERAL, MASKS
 from ..kernels.occupancy import FLOAT_BYTES, blocks_by_memory
-from ..kernels.params import ceil_div, round_up, variant_defines
+from ..kernels.params import ceil_div, round_up, tile_defines, variant_defines
 from ..kernels.split_kv import Geometry, Partials, SplitForward, combine_variant, splits
 from .head_dims import WIDEST_HEAD, up_to, widest
 
@@ -118,14 +118,8 @@ class Decode(SplitForward):
     def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
         _, tile, split = config
         shared = variant_defines(call, t)
-        own = (
-            ("BLOCK_ROWS", tile.rows),
-            ("MAY_HAVE_BOUNDS", bool(call.features & BOUNDS - {"kv_lens"})),
-            ("BLOCK_HEADS", tile.heads),
-            ("TILE_KEYS", _TILE_KEYS),
-            ("STAGES", tile.stages),
-            ("BLOCKS_PER_SM", tile.blocks_per_sm),
-        )
+        bounded = bool(call.features & BOUNDS - {"kv_lens"})
+        own = (*tile_defines(tile), ("MAY_HAVE_BOUNDS", bounded), ("TILE_KEYS", _TILE_KEYS))
         size = _shared_bytes(call, t, tile.rows, tile.warps, tile.stages)
         main = Variant("decode/split_kv.cu", 32 * tile.warps, size, shared + own, starts_early=True)
         self.variants = {"split": main, "combine": combine_variant(split, shared)}

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from .._core import Blank, Call, Tensors
+from .._core import Blank, Call, KernelConfig, Tensors
 from ..jit.compiler import Defines, Variant
 from ..jit.tensor_map import PANEL_COLUMNS
 from ..kernels import abi
@@ -61,25 +61,22 @@ class EightBitForward(Forward):
     """
 
     features, in_8_bits = _FEATURES, True
+    kernel: Callable[[Call, Tensors, KernelConfig, Defines], _Kernel]  # Builds either, with further macros.
+    panels = False  # Whether tiles are laid out for wgmma.
 
     def lay_out(
-        self,
-        call: Call,
-        t: Tensors,
-        tile_keys: int,
-        float8_values: bool,
-        panels: bool,
-        build: Callable[[bool, Defines], _Kernel],
+        self, call: Call, t: Tensors, config: KernelConfig, fallback: KernelConfig, float8_values: bool
     ) -> None:
-        """`build(exact, macros)` makes either kernel. With `panels`, tiles are laid out for wgmma."""
+        tile_keys = config.tile.keys
         defines: Defines = (("EIGHT_BIT", 1 + float8_values),)
         shared = (*variant_defines(call, t), *NO_SCORES, *defines)
         # Approximate exponentials would show in a returned LSE, and gain little on an A100, where the
         # products take most of the time.
         if "lse" not in call.features and call.device.arch >= 89:
             defines += (("ROUGH_WEIGHTS", 1),)
-        self._quantized, self._exact = build(False, defines), build(True, (("EXACT_FALLBACK", 1),))
-        tiles = (*shared, ("BLOCK_KEYS", tile_keys), ("PANELS", panels))
+        self._quantized = self.kernel(call, t, config, defines)
+        self._exact = self.kernel(call, t, fallback, (("EXACT_FALLBACK", 1),))
+        tiles = (*shared, ("BLOCK_KEYS", tile_keys), ("PANELS", self.panels))
         self.variants = {
             **self._quantized.variants,
             "stats": Variant("attention/channel_stats.cu", _THREADS, _STATS_BYTES, shared, starts_early=True),
@@ -87,7 +84,7 @@ class EightBitForward(Forward):
             **{f"exact {name}": variant for name, variant in self._exact.variants.items()},
         }
         self._schedule, self._heads = key_schedule(call, tile_keys), call.batch * call.kv_heads
-        keys, values = image_bytes(call.head_dim, tile_keys, panels)
+        keys, values = image_bytes(call.head_dim, tile_keys, self.panels)
         sizes = [self._schedule.blocks * size for size in (keys, values * float8_values, _SCALE_BYTES)]
         self._starts = [0, *itertools.accumulate(sizes)]
         total = sum(sizes) + self._heads * (call.head_dim * _CHANNEL_BYTES + _HEAD_BYTES)

@@ -7,7 +7,7 @@ from .._core import Call, KernelConfig, Tensors
 from ..jit.compiler import Variant
 from ..kernels.family import BOUNDS, CACHES, GENERAL
 from ..kernels.occupancy import FLOAT_BYTES
-from ..kernels.params import round_up, variant_defines
+from ..kernels.params import round_up, tile_defines, variant_defines
 from ..kernels.split_kv import Geometry, Partials, SplitForward, combine_variant, splits
 
 _WARP_SIZE, _WARPS = 32, 4
@@ -68,14 +68,7 @@ class Fp32Decode(SplitForward):
     def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
         _, tile, split = config
         shared = variant_defines(call, t)
-        own = (
-            ("BLOCK_ROWS", tile.rows),
-            ("MAY_STREAM_K", _may_stream_k(call)),
-            ("TEAM_LANES", tile.team_lanes),
-            ("TEAM_KEYS", tile.team_keys),
-            ("PIECE_BYTES", tile.piece_bytes),
-            ("BLOCKS_PER_SM", tile.blocks_per_sm),
-        )
+        own = (*tile_defines(tile), ("MAY_STREAM_K", _may_stream_k(call)))
         size = _WARPS * round_up(FLOAT_BYTES * tile.rows * (call.value_dim + 2), 16)
         main = Variant("fp32/decode.cu", _WARP_SIZE * _WARPS, size, shared + own)
         self.variants = {"split": main, "combine": combine_variant(split, shared)}

@@ -19,22 +19,10 @@ MASKS = frozenset({"mask", "mask_mod", "block_mask"})
 FUNCTIONS = frozenset({"score_mod", "mask_mod", "block_mask", "captured_grad"})
 CACHES = frozenset({"paged", "int8", "float8"})
 # What the shared parts in csrc/attention/ give to any kernel that is built from them.
-BASIC = frozenset(
-    {
-        *(
-            "causal",
-            "window",
-            "offset",
-            "empty_rows",
-            "q_offsets",
-            "kv_starts",
-            "kv_lens",
-            "gqa",
-            "value_dim",
-        ),
-        *("softcap", "alibi", "nonpositive_scale", "lse", "lse_grad", "deterministic"),
-    }
-)
+BASIC = BOUNDS - {"packed"} | {
+    *("causal", "window", "offset", "empty_rows", "gqa", "value_dim"),
+    *("softcap", "alibi", "nonpositive_scale", "lse", "lse_grad", "deterministic"),
+}
 GENERAL = BASIC | FUNCTIONS | {"packed", "mask", "bias", "bias_grad", "sinks", "dropout"}
 
 # The loaded kernels, under the same keys as in the family's `variants`.

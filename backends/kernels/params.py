@@ -1,8 +1,9 @@
 """A call in the form that kernels take: csrc/attention/variant.cuh's macros, and abi.cuh's structs."""
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -39,6 +40,8 @@ NO_SCORES: Defines = (
     *((name, 0) for name in ("SOFTCAP", "ALIBI", "DROPOUT", "SCALES_SCORES")),
     *functions.NO_FUNCTIONS,
 )
+_SIZES = ("queries", "keys", "rows", "heads")
+_LAUNCH_BOUNDS = ("warps", "registers")  # A kernel gets these as THREADS and BLOCKS_PER_SM.
 _OPEN = 2**62 - 1  # A window side that hides nothing, and still adds to any position within int64.
 _TYPED = (
     "alibi_slopes",
@@ -63,6 +66,13 @@ def round_up(value: int, multiple: int) -> int:
 def for_width(table: Mapping[int, _Entry], width: int) -> _Entry:
     """Look up a table whose keys, in rising order, are the widest head dims that its entries serve."""
     return next(entry for widest, entry in table.items() if width <= widest)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)  # Two families' tiles may be equal as tuples.
+def tile_defines(tile: NamedTuple) -> Defines:
+    """Return a macro for each field: STAGES for `stages`, and BLOCK_KEYS for a size such as `keys`."""
+    fields = [(name, value) for name, value in tile._asdict().items() if name not in _LAUNCH_BOUNDS]
+    return tuple((f"BLOCK_{name}".upper() if name in _SIZES else name.upper(), x) for name, x in fields)
 
 
 def address(tensor: Tensor | None) -> int:

@@ -8,6 +8,7 @@ from ..._core import Call, KernelConfig, Tensors
 from ...jit.compiler import Variant
 from ...kernels.family import Kernels, Shapes
 from ...kernels.gradients import EVEN_WAVES, group_splits
+from ...kernels.params import tile_defines
 from ...kernels.schedule import key_schedule
 from ..backward import KeyTileBackward
 from ..head_dims import WIDEST_VALUE, up_to
@@ -33,9 +34,7 @@ class Sm80Backward(KeyTileBackward):
         by_key = key_schedule(call, tile.keys, config.split.group_splits)
         defines = (
             *self.lay_out(call, t, tile.queries, tile.keys, tile.depth_multiple, by_key, ordered),
-            ("BLOCK_KEYS", tile.keys),
-            ("STAGES", tile.stages),
-            ("HEAD_DIM_SPLITS", tile.head_dim_splits),
+            *tile_defines(tile),
             ("BLOCKS_PER_SM", blocks_per_sm(tile, call)),
         )
         self._blocks = by_key.blocks

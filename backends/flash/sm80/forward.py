@@ -57,7 +57,7 @@ class Sm80Forward(Forward):
 
 
 class Sm80EightBit(EightBitForward):
-    name = Sm80Forward.name
+    name, kernel = Sm80Forward.name, Sm80Forward
 
     @classmethod
     def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
@@ -66,8 +66,4 @@ class Sm80EightBit(EightBitForward):
     def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
         # The fallback's tile follows from the config alone, so that the first-use check tries the same one.
         fallback = KernelConfig(self.name, forward_tiles(call, fills_gpu=True)[0])
-
-        def build(exact: bool, more: Defines) -> Sm80Forward:
-            return Sm80Forward(call, t, fallback if exact else config, more)
-
-        self.lay_out(call, t, config.tile.keys, config.tile.value_bytes == 1, False, build)
+        self.lay_out(call, t, config, fallback, config.tile.value_bytes == 1)

@@ -134,20 +134,13 @@ class Sm90Forward(Forward):
 
 
 class Sm90EightBit(EightBitForward):
-    name = Sm90Forward.name
-
-    @classmethod
-    def limits(cls, call: Call, t: Tensors) -> str | None:
-        return launch.limits(call, t)
+    name, kernel, panels = Sm90Forward.name, Sm90Forward, True
+    limits = staticmethod(launch.limits)
 
     @classmethod
     def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
         return (KernelConfig(cls.name, tile, Split(1)) for tile in eight_bit_tiles(call))
 
     def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
-        def build(exact: bool, more: Defines) -> Sm90Forward:
-            return Sm90Forward(
-                call, t, config._replace(tile=unsplit_tiles(call, t)[0]) if exact else config, more
-            )
-
-        self.lay_out(call, t, config.tile.keys, config.tile.float8_values, True, build)
+        fallback = config._replace(tile=unsplit_tiles(call, t)[0])
+        self.lay_out(call, t, config, fallback, config.tile.float8_values)

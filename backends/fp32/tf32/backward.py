@@ -10,7 +10,7 @@ from ...kernels import abi, functions
 from ...kernels.family import GENERAL, Backward, Kernels, Results, Shapes
 from ...kernels.gradients import EVEN_WAVES, BackwardLayout, group_splits
 from ...kernels.mask_map import map_masks
-from ...kernels.params import address, ceil_div, score_strides, variant_defines
+from ...kernels.params import address, ceil_div, score_strides, tile_defines, variant_defines
 from ...kernels.schedule import key_schedule
 from . import tiles
 
@@ -21,10 +21,7 @@ _MOST_BIAS_TERMS = 1024
 class Tf32Backward(Backward):
     name = "tf32/backward"
     features = GENERAL
-
-    @classmethod
-    def limits(cls, call: Call, t: Tensors) -> str | None:
-        return tiles.limits(call, t)
+    limits = staticmethod(tiles.limits)
 
     @classmethod
     def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
@@ -55,11 +52,9 @@ class Tf32Backward(Backward):
             *shared,
             *self._mask_map.defines,
             *functions.backward_defines(call, t),
+            *tile_defines(tile),
             ("DEPTH_MULTIPLE", 1),
-            ("BLOCK_KEYS", tile.keys),
-            ("HEAD_DIM_SPLITS", tile.head_dim_splits),
             ("TRAINS_BIAS", self._d_bias is not None),
-            ("BLOCKS_PER_SM", tile.blocks_per_sm),
         )
         shared_bytes = tile.shared_bytes(call)
         self.variants = self._mask_map.variants | {

@@ -7,7 +7,7 @@ from ...jit.compiler import Variant
 from ...kernels import abi
 from ...kernels.family import GENERAL, Forward, Kernels, Shapes
 from ...kernels.mask_map import map_masks
-from ...kernels.params import MAX_DECODED_QUERIES, variant_defines
+from ...kernels.params import MAX_DECODED_QUERIES, tile_defines, variant_defines
 from ...kernels.schedule import query_schedule, query_tiles
 from ...kernels.split_kv import Partials, Split, combine_runs, combine_variant, keys_in_reach
 from . import tiles
@@ -18,10 +18,7 @@ _FEWEST_SPLIT_KEYS = 256  # Fewer don't repay the combine kernel.
 class Tf32Forward(Forward):
     name = "tf32/forward"
     features = GENERAL
-
-    @classmethod
-    def limits(cls, call: Call, t: Tensors) -> str | None:
-        return tiles.limits(call, t)
+    limits = staticmethod(tiles.limits)
 
     @classmethod
     def candidates(cls, call: Call, t: Tensors) -> Iterator[KernelConfig]:
@@ -40,14 +37,7 @@ class Tf32Forward(Forward):
         self._mask_map = map_masks(call, t, tile.queries, tile.keys)
         self._blocks, self._partials = split.num_splits * self._schedule.blocks, Partials(call, split)
         common = variant_defines(call, t)
-        defines = (
-            *common,
-            *self._mask_map.defines,
-            ("BLOCK_QUERIES", tile.queries),
-            ("BLOCK_KEYS", tile.keys),
-            ("KEY_WARPS", tile.key_warps),
-            ("BLOCKS_PER_SM", tile.blocks_per_sm),
-        )
+        defines = (*common, *self._mask_map.defines, *tile_defines(tile))
         shared_bytes = tile.shared_bytes(call)
         self.variants = self._mask_map.variants | {
             "forward": Variant("tf32/forward.cu", 32 * tile.warps, shared_bytes, defines, starts_early=True)
