@@ -1,16 +1,35 @@
 """Limits and conventions of torch's FlashAttention-2 and memory-efficient kernels, for sdpa and xformers."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import _additive
-from ._core import Call, Gradients, Tensors
+from ._core import Call, Gradients, Support, Tensors
 from ._known_faults import EFFICIENT, FLASH_2, TORCH_VERSION, known_faults
 
 _MAX_GRID_AXIS = 65535
 _MAX_OFFSET = 2**31 - 1
 # The multiple to which the memory-efficient kernel pads each row of the LSE.
 LSE_PADDING = 32
+
+
+@functools.cache
+def support(arch: int, *own_features: str, **limits: Any) -> Support:
+    return Support(
+        dtypes=(torch.float16, torch.float32, *([torch.bfloat16] if arch >= 80 else [])),
+        features=(
+            *("causal", "window", "offset", "empty_rows", "mask", "bias", "bias_grad"),
+            *("gqa", "value_dim", "lse", "deterministic", *own_features),
+        ),
+        backward=True,
+        backward_reads_output=True,
+        head_dim_multiple=8,
+        alignment=16,
+        **limits,
+    )
 
 
 def is_bottom_right(call: Call) -> bool:

@@ -1,7 +1,5 @@
 """torch's FlashAttention-2 and memory-efficient CUDA kernels. Its cuDNN kernel is in `cudnn`."""
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -18,19 +16,8 @@ _NO_MASK, _TOP_LEFT, _BOTTOM_RIGHT = 0, 1, 2
 _FEW_QUERIES = 16
 
 
-@functools.cache
 def support(device: Device) -> Support:
-    return Support(
-        dtypes=(torch.float16, torch.float32, *([torch.bfloat16] if device.arch >= 80 else [])),
-        features=(
-            *("causal", "window", "offset", "empty_rows", "mask", "bias", "bias_grad"),
-            *("gqa", "value_dim", "lse", "deterministic", *PER_ROW),
-        ),
-        backward=True,
-        backward_reads_output=True,
-        head_dim_multiple=8,
-        alignment=16,
-    )
+    return kernels.support(device.arch, *PER_ROW)
 
 
 def declines(call: Call, t: Tensors) -> list[str]:

@@ -3,10 +3,6 @@
 Dropout is left to other backends: these operators draw a seed of their own.
 """
 
-import functools
-
-import torch
-
 from .. import _torch_kernels as kernels
 from .._core import Backend, Call, Device, Plan, Support, Tensors
 from .._packing import FLASH_TILE, too_much_padding
@@ -19,23 +15,6 @@ from .packed import PackedPlan
 _CUTLASS_TILE = 64
 
 
-@functools.cache
-def _support(arch: int) -> Support:
-    return Support(
-        devices=("cuda",),
-        min_arch=60,
-        dtypes=(torch.float16, torch.float32, *([torch.bfloat16] if arch >= 80 else [])),
-        features=(
-            *("causal", "window", "offset", "empty_rows", "mask", "bias", "bias_grad"),
-            *("packed", "gqa", "value_dim", "lse", "deterministic"),
-        ),
-        backward=True,
-        backward_reads_output=True,
-        head_dim_multiple=8,
-        alignment=16,
-    )
-
-
 def _uses_flash(call: Call) -> bool:
     # xformers' packed masks have no window that looks ahead.
     has_mask_class = "packed" not in call.features or "window" not in call.features or call.right == 0
@@ -46,7 +25,7 @@ class XformersBackend(Backend):
     name = "xformers"
 
     def support(self, device: Device) -> Support:
-        return _support(device.arch)
+        return kernels.support(device.arch, "packed", devices=("cuda",), min_arch=60)
 
     def unavailable(self, device: Device) -> str | None:
         return library.load().problem
