@@ -68,7 +68,9 @@ _Pass = Annotated[
 ]
 
 
-class _Table(BaseModel):
+class Table(BaseModel):
+    """A table in a TOML file, whose keys must all be known."""
+
     model_config = ConfigDict(frozen=True, populate_by_name=True)
 
     @model_validator(mode="before")
@@ -77,7 +79,7 @@ class _Table(BaseModel):
         return reject_unknown_keys(cls, data, "key")
 
 
-class Range(_Table):
+class Range(Table):
     """Inclusive bounds. A bare number stands for exactly that number."""
 
     min: int = Field(default=0, ge=0)
@@ -105,7 +107,7 @@ class Range(_Table):
         return (self.min,) if self.max is None else (self.min, self.max + 1)
 
 
-class Condition(_Table):
+class Condition(Table):
     """All of the given parts must hold."""
 
     device: Annotated[tuple[_Device, ...], CommaSeparated] = ()
@@ -132,7 +134,7 @@ class Condition(_Table):
         )
 
 
-class Rule(_Table):
+class Rule(Table):
     name: str | None = None
     when: Condition = Condition()
     prefer: BackendNames = Field(min_length=1)

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ..._contract.errors import InputError, clipped
 from ..._selection.limits import MOST_WORKLOADS, read_toml
-from ..._selection.rules import DtypeName, first_fault, reject_unknown_keys
+from ..._selection.rules import DtypeName, Table, first_fault
 
 DOCUMENTS = 8
 _MOST_FLOPS = 2**60  # Keeps every tensor's size in bytes inside int64.
@@ -28,10 +28,10 @@ _Number = BeforeValidator(_not_a_truth_value)
 _Size = Annotated[int, Field(gt=0, lt=2**31), _Number]
 
 
-class Workload(BaseModel):
+class Workload(Table):
     """One call. docs/cli.md says what the fields mean."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False)
 
     name: str
     group: str
@@ -56,11 +56,6 @@ class Workload(BaseModel):
     deterministic: bool = False
     batch_invariant: bool = False
     train: bool | Literal["only"] = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        return reject_unknown_keys(cls, data, "key")
 
     @model_validator(mode="after")
     def _consistent(self) -> "Workload":

@@ -71,12 +71,9 @@ def run(arguments: argparse.Namespace) -> int:
         config = get_config()
         device = describe_device(_META, config.arch)
         wanted = _wanted_variants(arguments)
-    built = []
     with ThreadPoolExecutor(os.cpu_count()) as pool, progress_bar() as progress:
-        task = progress.add_task("compiling", total=len(wanted))
-        for one in pool.map(lambda v: _build(wanted[v], v, device, config.cache_dir, folder), wanted):
-            built.append(one)
-            progress.advance(task)
+        jobs = pool.map(lambda v: _build(wanted[v], v, device, config.cache_dir, folder), wanted)
+        built = list(progress.track(jobs, total=len(wanted), description="compiling"))
 
     if arguments.json:
         print_json({"cache_dir": config.cache_dir, "kernels": built})
