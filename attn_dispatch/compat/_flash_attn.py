@@ -172,6 +172,20 @@ def unstacked(name: str, stack: Tensor, leading: tuple[str, ...]) -> tuple[Tenso
     return stack.unbind(-3)
 
 
+def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
+    if qkv.dim() == 5 and qkv.shape[2] == 3:
+        return qkv.unbind(2)
+    if (
+        qkv.dim() != 4
+        or num_heads_q is None
+        or qkv.shape[2] <= num_heads_q
+        or (qkv.shape[2] - num_heads_q) % 2
+    ):
+        expected = "shape (batch, length, 3, heads, dim) or (batch, length, num_heads_q + 2 * key heads, dim)"
+        reject("qkv", f"{described(qkv)} with num_heads_q={num_heads_q}", expected)
+    return qkv.tensor_split([num_heads_q, (qkv.shape[2] + num_heads_q) // 2], 2)
+
+
 def add_packing(
     options: dict[str, Any],
     cu_seqlens_q: Tensor,

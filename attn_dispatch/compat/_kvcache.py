@@ -263,6 +263,16 @@ def _positions(first: Tensor, count: int) -> Tensor:
     return first[:, None] + torch.arange(count, device=first.device)
 
 
+def token_positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """Return each token's position as (1 or batch, length). Packed tokens come in a batch of 1."""
+    tokens = torch.arange(x.shape[1], device=x.device)[None]
+    if cu_seqlens is None:
+        return tokens + (offsets.reshape(-1, 1) if isinstance(offsets, Tensor) else offsets)
+    sequence = torch.searchsorted(cu_seqlens[1:-1].contiguous(), tokens, right=True)
+    by_sequence = isinstance(offsets, Tensor) and offsets.dim() > 0
+    return tokens - cu_seqlens[sequence] + (offsets[sequence] if by_sequence else offsets)  # type: ignore[index]
+
+
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
     """Rotate (batch, length, heads, dim). A position that the tables lack gives NaN."""
     half, rows = cos.shape[1], positions.clamp(0, cos.shape[0] - 1)

@@ -14,14 +14,24 @@ from .rearrange import rearrange
 
 
 def _from(module: ModuleType, prefix: str | tuple[str, ...] = "") -> dict[str, Any]:
-    return {name: getattr(module, name) for name in module.__all__ if name.startswith(prefix)}
+    """Return the public functions and classes that a module or package defines."""
+    public = {name: x for name, x in vars(module).items() if name.startswith(prefix) and name[0] != "_"}
+    home = f"{module.__name__}."
+    return {name: x for name, x in public.items() if f"{getattr(x, '__module__', '')}.".startswith(home)}
 
 
 def _named(module: ModuleType, names: str) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names.split()}
 
 
+def _kernel_names(name: str, *dtypes: torch.dtype) -> dict[str, Any]:
+    facts = {"NAME": name, "SUPPORTED_DTYPES": set(dtypes), "__module__": f"xformers.ops.fmha.{name}"}
+    bases = {"FwOp": xformers_ops.AttentionFwOpBase, "BwOp": xformers_ops.AttentionBwOpBase}
+    return {title: type(title, (base,), facts) for title, base in bases.items()}
+
+
 _FLASH_ATTN = _from(compat, "flash_attn_")
+_FLASH_ATTN_3 = _from(flash_attn_3) | _named(flash_attn_3, "_flash_attn_forward _flash_attn_backward")
 _PASSES = {
     f"{wrapped}_{name}": function
     for name, function in _from(passes, "flash_attn_").items()
@@ -29,9 +39,9 @@ _PASSES = {
 }
 _MASKS = {"AttentionBias": _masks.Bias, **_from(compat, ("Block", "Local", "Lower"))}
 
-_CUTLASS = xformers_ops.kernel_names("cutlass", torch.float32, torch.float16, torch.bfloat16)
-_FLASH = xformers_ops.kernel_names("flash", torch.float16, torch.bfloat16)
-_OP_TYPES = _from(xformers_ops, "Attention")
+_CUTLASS = _kernel_names("cutlass", torch.float32, torch.float16, torch.bfloat16)
+_FLASH = _kernel_names("flash", torch.float16, torch.bfloat16)
+_OP_TYPES = _from(xformers_ops, "Attention") | _named(xformers_ops, "AttentionOp")
 _FMHA = {
     **_MASKS,
     **_OP_TYPES,
@@ -55,7 +65,7 @@ MODULES: dict[str, dict[str, Any]] = {
     "flash_attn.layers": {},
     "flash_attn.layers.rotary": _from(rotary),
     "flash_attn.losses": {},
-    "flash_attn.losses.cross_entropy": _named(losses, "CrossEntropyLoss cross_entropy_loss"),
+    "flash_attn.losses.cross_entropy": _from(losses),
     "flash_attn.ops": {},
     "flash_attn.ops.activations": _named(dense, "swiglu gelu_fwd bias_gelu sqrelu_fwd")
     | {"swiglu_fwd": dense.swiglu, "fast_gelu_impl": dense.gelu_fwd, "bias_gelu_impl": dense.bias_gelu},
@@ -68,9 +78,9 @@ MODULES: dict[str, dict[str, Any]] = {
     | {"RMSNorm": norms.TritonRMSNorm},
     "flash_attn.ops.triton.rotary": {"apply_rotary": rotary.apply_rotary},
     "flash_attn_2_cuda": _from(extension),
-    "flash_attn_interface": _from(flash_attn_3),
+    "flash_attn_interface": _FLASH_ATTN_3,
     "flash_attn_3": {},
-    "flash_attn_3.flash_attn_interface": _from(flash_attn_3),
+    "flash_attn_3.flash_attn_interface": _FLASH_ATTN_3,
     "sageattention": _SAGE,
     "sageattention.core": _SAGE,
     "xformers": {},
@@ -96,6 +106,6 @@ _VLLM = _from(flash_attn_3, ("flash_attn_", "get_")) | {
 # The kernels of Hugging Face's hub: the names in each, and those in its module flash_attn_interface.
 HUB: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "flash_attn2": (_FLASH_ATTN | _HUB_EXTENSION, MODULES["flash_attn.flash_attn_interface"]),
-    "flash_attn3": (_from(flash_attn_3), _from(flash_attn_3)),
+    "flash_attn3": (_FLASH_ATTN_3, _FLASH_ATTN_3),
     "vllm_flash_attn3": (_VLLM, _VLLM),
 }

@@ -9,8 +9,6 @@ from ... import compat
 from ..._contract.errors import UnsupportedError
 from . import passes
 
-__all__ = ["bwd", "fwd", "fwd_kvcache", "varlen_bwd", "varlen_fwd"]
-
 
 def _scale(q: Tensor, scale: float | None, gen: torch.Generator | None) -> float:
     if gen is not None:

@@ -12,24 +12,11 @@ from torch import Tensor
 
 from ..._contract.validation import reject
 from ..._ops.merge import merge_attention
-from ...compat._flash_attn import score_options
+from ...compat._flash_attn import score_options, split_qkv
 from ...compat._kvcache import queries_advance
 from .direct_backward import check_results, written
 from .flash_attn_3_options import Cache, add_sequences, forward, unused_queries, use_cache
 from .passes import backward_into
-from .rotary import split_qkv
-
-__all__ = [
-    "_flash_attn_backward",
-    "_flash_attn_forward",
-    "flash_attn_combine",
-    "flash_attn_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_with_kvcache",
-    "get_scheduler_metadata",
-    "maybe_contiguous",
-]
 
 
 def flash_attn_func(

@@ -11,9 +11,8 @@ from ..._contract.validation import reject
 from ..._ops.append import append_kv
 from ...compat._autocast import attend_as_original, concatenated
 from ...compat._flash_attn import add_packing, described
-from ...compat._kvcache import Rotary, append_step, checked_tables, per_row, rotated
+from ...compat._kvcache import Rotary, append_step, checked_tables, per_row, rotated, token_positions
 from .direct_backward import check_shape
-from .rotary import token_positions
 
 _FLOAT8 = torch.float8_e4m3fn
 

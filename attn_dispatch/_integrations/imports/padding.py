@@ -7,15 +7,6 @@ from torch.nn.functional import pad
 from ..._contract.validation import reject
 from ...compat._flash_attn import described
 
-__all__ = [
-    "index_first_axis",
-    "index_first_axis_residual",
-    "index_put_first_axis",
-    "pad_input",
-    "unpad_input",
-    "unpad_input_for_concatenated_sequences",
-]
-
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     return input.index_select(0, indices)

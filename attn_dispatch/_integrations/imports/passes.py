@@ -13,13 +13,6 @@ from ...compat._masks import Bias
 from ...compat._xformers import translated
 from .direct_backward import check_shape, direct_backward, written
 
-__all__ = [
-    "flash_attn_backward",
-    "flash_attn_forward",
-    "flash_attn_varlen_backward",
-    "flash_attn_varlen_forward",
-]
-
 _Three = tuple[Tensor, Tensor, Tensor]
 
 

@@ -10,19 +10,8 @@ from ..._contract.symbolic import is_known
 from ..._contract.validation import reject
 from ..._ops.append import may_read_indices
 from ...compat._autocast import concatenated
-from ...compat._flash_attn import described, unstacked
-from ...compat._kvcache import checked_tables, rotated
-
-__all__ = [
-    "RotaryEmbedding",
-    "apply_rotary",
-    "apply_rotary_emb",
-    "apply_rotary_emb_func",
-    "apply_rotary_emb_kv_",
-    "apply_rotary_emb_qkv_",
-    "apply_rotary_emb_torch",
-    "rotate_half",
-]
+from ...compat._flash_attn import described, split_qkv, unstacked
+from ...compat._kvcache import checked_tables, rotated, token_positions
 
 _XPOS_GAMMA = 0.4  # From "A Length-Extrapolatable Transformer".
 
@@ -76,16 +65,6 @@ def apply_rotary(
     return _written(x, out) if inplace else out
 
 
-def token_positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    """Return each token's position as (1 or batch, length). Packed tokens come in a batch of 1."""
-    tokens = torch.arange(x.shape[1], device=x.device)[None]
-    if cu_seqlens is None:
-        return tokens + (offsets.reshape(-1, 1) if isinstance(offsets, Tensor) else offsets)
-    sequence = torch.searchsorted(cu_seqlens[1:-1].contiguous(), tokens, right=True)
-    by_sequence = isinstance(offsets, Tensor) and offsets.dim() > 0
-    return tokens - cu_seqlens[sequence] + (offsets[sequence] if by_sequence else offsets)  # type: ignore[index]
-
-
 def _written(x: Tensor, values: Tensor) -> Tensor:
     """Store the values in x, and return a tensor that has them and their gradient."""
     if not values.requires_grad:
@@ -128,20 +107,6 @@ def apply_rotary_emb_qkv_(
     cos, sin = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
     k = apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved)
     return _written(qkv, concatenated([q, k, v], 2).view_as(qkv))
-
-
-def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
-    if qkv.dim() == 5 and qkv.shape[2] == 3:
-        return qkv.unbind(2)
-    if (
-        qkv.dim() != 4
-        or num_heads_q is None
-        or qkv.shape[2] <= num_heads_q
-        or (qkv.shape[2] - num_heads_q) % 2
-    ):
-        expected = "shape (batch, length, 3, heads, dim) or (batch, length, num_heads_q + 2 * key heads, dim)"
-        reject("qkv", f"{described(qkv)} with num_heads_q={num_heads_q}", expected)
-    return qkv.tensor_split([num_heads_q, (qkv.shape[2] + num_heads_q) // 2], 2)
 
 
 def apply_rotary_emb_kv_(

@@ -1,23 +1,10 @@
 """What models take from xformers.ops beside attention, in ordinary torch operations."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
-
-__all__ = [
-    "AttentionBwOpBase",
-    "AttentionFwOpBase",
-    "AttentionOp",
-    "AttentionOpBase",
-    "SwiGLU",
-    "index_select_cat",
-    "scaled_index_add",
-    "swiglu",
-    "unbind",
-]
 
 
 class AttentionOpBase:
@@ -33,12 +20,6 @@ class AttentionBwOpBase(AttentionOpBase):
 
 
 AttentionOp = tuple[type[AttentionFwOpBase] | None, type[AttentionBwOpBase] | None]
-
-
-def kernel_names(name: str, *dtypes: torch.dtype) -> dict[str, Any]:
-    facts = {"NAME": name, "SUPPORTED_DTYPES": set(dtypes), "__module__": f"xformers.ops.fmha.{name}"}
-    bases = {"FwOp": AttentionFwOpBase, "BwOp": AttentionBwOpBase}
-    return {title: type(title, (base,), facts) for title, base in bases.items()}
 
 
 def unbind(x: Tensor, dim: int) -> tuple[Tensor, ...]:
