@@ -12,7 +12,7 @@ from torch.overrides import handle_torch_function
 
 from .._contract.kinds import FLOAT_DTYPES
 from .._contract.symbolic import runs_while_tracing
-from .._contract.validation import reject
+from .._contract.validation import broadcasts, reject
 from .._ops.attend import attend
 from .._selection.scope import Scoped, scope
 from .._selection.settings import active_number, config_number
@@ -220,7 +220,7 @@ def _fold(
             if mask is None:
                 return q, k, v, None, None
             if mask.dim() == 4:
-                return (q, k, v, mask, None) if _fits(mask, (rows, heads, q_len, kv_len)) else None
+                return (q, k, v, mask, None) if broadcasts(mask, (rows, heads, q_len, kv_len)) else None
 
     ranks = len(q_shape), len(k_shape), len(v_shape)
     if min(ranks) < (3 if enable_gqa else 2):
@@ -240,7 +240,7 @@ def _fold(
     if heads < 0 or any(size < 0 for size in batch):
         return None
     if mask is not None:
-        if mask.dim() > max(ranks) or not _fits(mask, (*batch, heads, q_shape[-2], k_shape[-2])):
+        if mask.dim() > max(ranks) or not broadcasts(mask, (*batch, heads, q_shape[-2], k_shape[-2])):
             return None
         mask = _of_rank(mask, rank)
         shared = all(size == 1 for size in mask.shape[:-3])
@@ -258,11 +258,6 @@ def _common(*sizes: int) -> int:
                 return -1
             result = size
     return result
-
-
-def _fits(mask: Tensor, scores: tuple[int, ...]) -> bool:
-    extra = len(scores) - mask.dim()
-    return all(size == 1 or size == scores[extra + axis] for axis, size in enumerate(mask.shape))
 
 
 def _of_rank(tensor: Tensor, rank: int) -> Tensor:

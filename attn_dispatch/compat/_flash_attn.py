@@ -203,6 +203,11 @@ def add_packing(
     options["max_seqlen_k"] = None if isinstance(max_seqlen_k, Tensor) else max_seqlen_k
 
 
+def require_rank(name: str, tensor: object, rank: int, expected: str = "") -> None:
+    if not isinstance(tensor, Tensor) or tensor.dim() != rank:
+        reject(name, described(tensor), expected or f"rank {rank}")
+
+
 def described(argument: object) -> str:
     return f"shape {tuple(argument.shape)}" if isinstance(argument, Tensor) else type(argument).__name__
 

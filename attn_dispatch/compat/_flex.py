@@ -9,6 +9,7 @@ from torch import Tensor
 from .._contract.errors import UnsupportedError
 from .._contract.validation import reject
 from .._ops.attend import attend
+from ._flash_attn import require_rank
 
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
@@ -33,10 +34,8 @@ def flex_attention(
 
     Positions count from the top left. `kernel_options` tune torch's kernels, and have no effect here.
     """
-    for name, tensor in (("query", query), ("key", key)):
-        if not (isinstance(tensor, Tensor) and tensor.dim() == 4):
-            got = f"shape {tuple(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor).__name__
-            reject(name, got, "a tensor of rank 4, (B, H, S, D)")
+    require_rank("query", query, 4, "a tensor of rank 4, (B, H, S, D)")
+    require_rank("key", key, 4, "a tensor of rank 4, (B, H, S, D)")
     if not enable_gqa and key.shape[1] != query.shape[1]:
         reject("key", f"{key.shape[1]} heads", f"query's {query.shape[1]} heads, or enable_gqa=True")
     if return_aux is not None:

@@ -57,6 +57,7 @@ class _Causal(Bias):
         return None, 0
 
 
+@dataclass
 class _Local(Bias):
     """Causal, within the latest `_window_size` keys."""
 
@@ -70,6 +71,7 @@ class _Local(Bias):
         return self._window_size - 1, 0
 
 
+@dataclass
 class _TwoSided(Bias):
     """Within `window_left` keys before the query's position and `window_right` after it."""
 
@@ -87,9 +89,6 @@ class _TwoSided(Bias):
 @dataclass
 class LocalAttentionFromBottomRightMask(_TwoSided):
     """A window on both sides, with the last query at the last key."""
-
-    window_left: int
-    window_right: int
 
 
 class LowerTriangularMask(_Causal):
@@ -344,9 +343,6 @@ class BlockDiagonalCausalWithOffsetPaddedKeysMask(_Causal, BlockDiagonalPaddedKe
 
 @dataclass
 class BlockDiagonalLocalAttentionPaddedKeysMask(_TwoSided, BlockDiagonalPaddedKeysMask):
-    window_left: int
-    window_right: int
-
     @classmethod
     def from_seqlens_local(
         cls,
@@ -361,8 +357,6 @@ class BlockDiagonalLocalAttentionPaddedKeysMask(_TwoSided, BlockDiagonalPaddedKe
 
 @dataclass
 class BlockDiagonalCausalLocalAttentionPaddedKeysMask(_Local, BlockDiagonalPaddedKeysMask):
-    _window_size: int
-
     @classmethod
     def from_seqlens_local(
         cls, q_seqlen: Sequence[int], kv_padding: int, kv_seqlen: Sequence[int], window_size: int

@@ -6,7 +6,10 @@ from torch import Tensor
 
 from .._contract.validation import reject
 from .._ops.attend import attend
-from ._flash_attn import add_packing, described, score_options
+from ._flash_attn import add_packing, require_rank, score_options
+
+_PACKED = 3, "shape (tokens, heads, dim)"
+_PAGED = 4, "shape (pages, page size, heads, dim)"
 
 
 def varlen_attn(
@@ -31,13 +34,8 @@ def varlen_attn(
     A window of (-1, 0) is causal, with each sequence's last query aligned to its last key. With
     `return_aux.lse`, also return the LSE (heads, tokens). `num_splits=1` asks for batch invariance.
     """
-    for name, tensor, rank in (("query", query, 3), ("key", key, 3 if block_table is None else 4)):
-        if not (isinstance(tensor, Tensor) and tensor.dim() == rank):
-            reject(
-                name,
-                described(tensor),
-                f"shape ({'tokens' if rank == 3 else 'pages, page size'}, heads, dim)",
-            )
+    require_rank("query", query, *_PACKED)
+    require_rank("key", key, *(_PACKED if block_table is None else _PAGED))
     if not enable_gqa and key.shape[-2] != query.shape[1]:
         reject("key", f"{key.shape[-2]} heads", f"query's {query.shape[1]} heads, or enable_gqa=True")
     options = score_options(scale, False, window_size, 0.0, None)

@@ -31,20 +31,9 @@ def memory_efficient_attention(
     return _shaped(out, query, output_dtype)
 
 
-@torch.no_grad()
-def memory_efficient_attention_forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_bias: Tensor | Bias | None = None,
-    p: float = 0.0,
-    scale: float | None = None,
-    *,
-    op: object = None,
-    output_dtype: torch.dtype | None = None,
-) -> Tensor:
-    """memory_efficient_attention with no gradient."""
-    return memory_efficient_attention(query, key, value, attn_bias, p, scale, output_dtype=output_dtype)
+memory_efficient_attention_forward = _forward = torch.no_grad()(memory_efficient_attention)
+_forward.__name__ = _forward.__qualname__ = "memory_efficient_attention_forward"  # Pickles hold the name.
+_forward.__doc__ = "memory_efficient_attention with no gradient."
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from ..._contract.loose import as_int
 from ..._contract.validation import reject
 from ..._ops.append import append_kv
 from ...compat._autocast import attend_as_original, concatenated
-from ...compat._flash_attn import add_packing, described
+from ...compat._flash_attn import add_packing, described, require_rank
 from ...compat._kvcache import Rotary, append_step, checked_tables, per_row, rotated, token_positions
 from .direct_backward import check_shape
 
@@ -58,13 +58,9 @@ def use_cache(
     options: dict[str, Any],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Rotate and append. Return q, k and v, and add the cache's arguments to `options`."""
-    for name, tensor, rank in (
-        ("q", q, 4 if cu_seqlens_q is None else 3),
-        ("k_cache", k, 4),
-        ("v_cache", v, 4),
-    ):
-        if not isinstance(tensor, Tensor) or tensor.dim() != rank:
-            reject(name, described(tensor), f"rank {rank}")
+    require_rank("q", q, 4 if cu_seqlens_q is None else 3)
+    require_rank("k_cache", k, 4)
+    require_rank("v_cache", v, 4)
     if k.dtype != _FLOAT8 and all(
         x is None for x in (cu_seqlens_q, cache.cu_seqlens_new, cache.rotary_seqlens)
     ):
@@ -200,9 +196,7 @@ def unused_queries(q: Tensor, k: Tensor, v: Tensor, seqused_q: Tensor, options: 
 def _checked_bounds(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor | None:
     """Return cu_seqlens_q, once the tensors are known to have the ranks that go with it."""
     for name, tensor, side in (("q", q, "q"), ("k", k, "k"), ("v", v, "k")):
-        rank = 4 if options.get(f"cu_seqlens_{side}") is None else 3
-        if not isinstance(tensor, Tensor) or tensor.dim() != rank:
-            reject(name, described(tensor), f"rank {rank}")
+        require_rank(name, tensor, 4 if options.get(f"cu_seqlens_{side}") is None else 3)
     check_shape("v", v, (*k.shape[:-1], v.shape[-1]))
     return options.get("cu_seqlens_q")
 

@@ -10,7 +10,7 @@ from ..._contract.symbolic import is_known
 from ..._contract.validation import reject
 from ..._ops.append import may_read_indices
 from ...compat._autocast import concatenated
-from ...compat._flash_attn import described, split_qkv, unstacked
+from ...compat._flash_attn import described, require_rank, split_qkv, unstacked
 from ...compat._kvcache import checked_tables, rotated, token_positions
 
 _XPOS_GAMMA = 0.4  # From "A Length-Extrapolatable Transformer".
@@ -45,8 +45,7 @@ def apply_rotary(
 
     `cos` and `sin` are (positions, rotated dims / 2), and `seqlen_offsets` is each sequence's first position.
     """
-    if not isinstance(x, Tensor) or x.dim() != (4 if cu_seqlens is None else 3):
-        reject("x", described(x), "rank 4, or rank 3 with cu_seqlens")
+    require_rank("x", x, 4 if cu_seqlens is None else 3, "rank 4, or rank 3 with cu_seqlens")
     batched = x if cu_seqlens is None else x[None]
     cos, sin = (table.detach() for table in checked_tables(cos, sin, batched))
     longest = x.shape[1] if cu_seqlens is None else max_seqlen
