@@ -17,11 +17,9 @@ from .._contract.validation import reject, validate
 from .._execution.adapt import canonical
 from .._execution.gather import gather
 from ._ring import Ring
-from ._shards import Shards
+from ._shards import OPTIONS, PACKING, Shards
 from ._ulysses import ulysses_attention
 
-_PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
-_OPTIONS = ("causal", "scale", "window", "softcap", "alibi_slopes", "sinks", "layout", "backend", *_PACKING)
 _ERRORS = {error.__name__: error for error in (InputError, ConfigError, UnsupportedError)}
 
 
@@ -74,13 +72,13 @@ def _prepare(
     for what, word, valid in (
         ("strategy", strategy, ("auto", "ulysses", "ring")),
         ("sharding", sharding, ("contiguous", "zigzag")),
-        *(("option", name, _OPTIONS) for name in options),
+        *(("option", name, OPTIONS) for name in options),
     ):
         if word not in valid:
             raise InputError(f"context_parallel_attention(): {unknown_word(what, word, valid)}")
     tensors, scalars = gather(q, k, v, options)
     validate(tensors, scalars)
-    plain = {name: value for name, value in scalars._asdict().items() if name in _OPTIONS}
+    plain = {name: value for name, value in scalars._asdict().items() if name in OPTIONS}
     q, k, v = tensors.q, tensors.k, tensors.v
 
     packed, layout = tensors.cu_seqlens_q is not None, scalars.layout
@@ -106,7 +104,7 @@ def _prepare(
     if packed:
         whole = [x[:, :, :1].expand(-1, -1, x.shape[2] * shards.size, -1) for x in viewed[:2]]
         check_index_values(viewed._replace(q=whole[0], k=whole[1]), scalars)
-        facts |= {name: getattr(tensors, name).tolist() for name in _PACKING[:2]}
+        facts |= {name: getattr(tensors, name).tolist() for name in PACKING[:2]}
     if shards.size == 1 or q.numel() == 0 or k.numel() == 0:
         return functools.partial(attention, q, k, v, **options), facts
 

@@ -1,9 +1,12 @@
-"""Which part of the sequence each rank holds."""
+"""Which part of the sequence each rank holds, and the options of attention() that hold across ranks."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import distributed as dist
+
+PACKING = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+OPTIONS = ("causal", "scale", "window", "softcap", "alibi_slopes", "sinks", "layout", "backend", *PACKING)
 
 
 class Span(NamedTuple):

@@ -11,7 +11,7 @@ from torch import distributed as dist
 from .._api import attention
 from .._contract.arguments import Options, Tensors
 from .._contract.layout import dense_strides, from_canonical, to_canonical, with_strides
-from ._shards import Shards
+from ._shards import OPTIONS, Shards
 
 
 def ulysses_attention(t: Tensors, options: Options, shards: Shards) -> Tensor:
@@ -24,22 +24,9 @@ def ulysses_attention(t: Tensors, options: Options, shards: Shards) -> Tensor:
     mine = slice(shards.rank * share, (shards.rank + 1) * share)
     packed = t.cu_seqlens_q is not None
     q, k, v = (from_canonical(x, packed, "bhsd") for x in _trade(shards, True, t.q, k, v))
-    out = attention(
-        q,
-        k,
-        v,
-        cu_seqlens_q=t.cu_seqlens_q,
-        cu_seqlens_k=t.cu_seqlens_k,
-        max_seqlen_q=options.max_seqlen_q,
-        max_seqlen_k=options.max_seqlen_k,
-        causal=options.causal,
-        scale=options.scale,
-        window=options.window,
-        softcap=options.softcap,
-        backend=options.backend,
-        alibi_slopes=None if t.alibi_slopes is None else t.alibi_slopes[..., mine],
-        sinks=None if t.sinks is None else t.sinks[mine],
-    )
+    given = {name: getattr(t if name in Tensors._fields else options, name) for name in OPTIONS}
+    by_head = {name: x[..., mine] for name in ("alibi_slopes", "sinks") if (x := given[name]) is not None}
+    out = attention(q, k, v, **given | by_head)
     (out,) = _trade(shards, False, to_canonical(out, packed, "bhsd"))
     return with_strides(out, dense_strides(t.q, out.shape))
 
