@@ -42,7 +42,7 @@ class Recorder(TorchFunctionMode):
         from torch._dynamo.comptime import comptime
 
         comptime(_begin)
-        blanks = self._blanks(())
+        blanks = self._blanks(_answer(), ())
         comptime(_push_mode)
         try:
             result = function(*blanks)
@@ -67,11 +67,10 @@ class Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         self._keep([args, list(kwargs.values())])
         comptime(_intercept)
-        outcome = _answer()
+        outcome, descriptions = _answer()
         if outcome == "run":
             return function(*args, **kwargs)
-        comptime(_describe)
-        blanks = self._blanks(args)
+        blanks = self._blanks(descriptions, args)
         return tuple(blanks) if outcome == "tuple" else blanks[0]
 
     def _keep(self, items: Any) -> None:
@@ -81,9 +80,9 @@ class Recorder(TorchFunctionMode):
             elif isinstance(x, (Tensor, int, float, np.ndarray)):
                 self._seen.append(x)
 
-    def _blanks(self, args: Any) -> list[Tensor]:
+    def _blanks(self, descriptions: Any, args: Any) -> list[Tensor]:
         blanks = []
-        for dtype, sizes in _answer():
+        for dtype, sizes in descriptions:
             shape = [size if size >= 0 else args[0].shape[size] for size in sizes]
             blanks.append(self._root.to(getattr(torch, dtype), copy=True).expand(shape))
         return blanks
@@ -206,22 +205,16 @@ def _begin(local: Any) -> Any:
 
 
 @_callback
-def _intercept(local: Any) -> str:
+def _intercept(local: Any) -> tuple[str, Any]:
     _state.catch_up()
     function = local("function").as_python_constant()
     if function.__name__ in _METADATA:
-        return "run"
+        return "run", ()
     args, kwargs = _state.convert((_proxy(local("args")), _proxy(local("kwargs"))))
     if (result := intercept(_state.tapes[-1], function, args, kwargs)) is None:
-        return "run"
+        return "run", ()
     _state.unplaced = list(result) if isinstance(result, tuple) else [result]
-    return "tuple" if isinstance(result, tuple) else "one"
-
-
-@_callback
-def _describe(local: Any) -> Any:
-    args = _state.convert(_proxy(local("args")))
-    return _descriptions(args[0] if args else None)
+    return "tuple" if isinstance(result, tuple) else "one", _descriptions(args[0] if args else None)
 
 
 @_callback

@@ -184,10 +184,6 @@ def _logical(name: str) -> Callable[..., Value]:
     return rule
 
 
-def _filled(rule: Callable[..., Value], number: int) -> Callable[..., Value]:
-    return functools.partial(rule, fill_value=number)
-
-
 # Each rule takes the tape, and then torch's arguments under torch's names.
 _RULES: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(as_type, dtype=dtype) for name, dtype in _CASTS.items()},
@@ -199,11 +195,11 @@ _RULES: dict[str, Callable[..., Any]] = {
     "positive": lambda tape, x: x,
     "detach": lambda tape, x: view_of(x, detached(tape, x)),
     "new_full": _new_full,
-    "new_zeros": _filled(_new_full, 0),
-    "new_ones": _filled(_new_full, 1),
+    "new_zeros": functools.partial(_new_full, fill_value=0),
+    "new_ones": functools.partial(_new_full, fill_value=1),
     "full_like": _full_like,
-    "zeros_like": _filled(_full_like, 0),
-    "ones_like": _filled(_full_like, 1),
+    "zeros_like": functools.partial(_full_like, fill_value=0),
+    "ones_like": functools.partial(_full_like, fill_value=1),
     **dict.fromkeys(("item", "tolist", "__bool__"), lambda tape, x: tape.fail(UNREADABLE)),
     "clamp": _clamp,
     "div": _div,
