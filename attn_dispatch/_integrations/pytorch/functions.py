@@ -24,14 +24,14 @@ _VARLEN_KEYWORDS = {*varlen_attn.__code__.co_varnames, "is_causal"}
 
 
 def redirect_flex_attention(module: Any) -> None:
-    _redirect(module.flex_attention, _flex_attention, _flex_body)
+    _redirect(module.flex_attention, _flex_attention)
 
 
 def redirect_varlen_attn(module: Any) -> None:
     names = inspect.signature(module.varlen_attn).parameters
     # Releases without this argument take grouped heads unasked.
     implied: dict[str, Any] = {} if "enable_gqa" in names else {"enable_gqa": True}
-    _redirect(module.varlen_attn, functools.partial(_varlen_attn, **implied), _varlen_body)
+    _redirect(module.varlen_attn, functools.partial(_varlen_attn, **implied))
 
 
 def clone(function: Any) -> Any:
@@ -41,20 +41,17 @@ def clone(function: Any) -> Any:
     return copy
 
 
-def _redirect(function: Any, serve: Callable[..., Any], body: Any) -> None:
+def _redirect(function: Any, serve: Callable[..., Any]) -> None:
     """Replace the function's code, since programs import it by name and compile it as they start."""
     function = inspect.unwrap(function)
     original = function.__wrapped__ = clone(function)
     function.__globals__["_attn_dispatch"] = functools.partial(_either, serve, original)
-    function.__code__, function.__defaults__, function.__kwdefaults__ = body.__code__, None, None
+    code = _body.__code__.replace(co_name=f"_{function.__name__}_body")  # Dynamo keeps graphs by code object.
+    function.__code__, function.__defaults__, function.__kwdefaults__ = code, None, None
 
 
-# These run with the globals of torch's modules. They are two because Dynamo keeps its graphs by code object.
-def _flex_body(*args: Any, **kwargs: Any) -> Any:
-    return _attn_dispatch(args, kwargs)  # type: ignore[name-defined]  # noqa: F821
-
-
-def _varlen_body(*args: Any, **kwargs: Any) -> Any:
+# This runs with the globals of torch's modules.
+def _body(*args: Any, **kwargs: Any) -> Any:
     return _attn_dispatch(args, kwargs)  # type: ignore[name-defined]  # noqa: F821
 
 

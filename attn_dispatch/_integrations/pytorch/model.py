@@ -75,7 +75,7 @@ class ModelPatch(patch.Patch):
 
 
 def _model_patches() -> set[ModelPatch]:
-    return {each for each in patch.patches() if isinstance(each, ModelPatch)}
+    return {each for each in patch.patches.copy() if isinstance(each, ModelPatch)}
 
 
 @contextlib.contextmanager

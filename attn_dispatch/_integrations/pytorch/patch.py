@@ -22,7 +22,7 @@ from .importing import when_imported
 _NAME = "scaled_dot_product_attention"
 
 _lock = new_lock()
-_patches: list["Patch"] = []
+patches: list["Patch"] = []
 # The hooks for those of torch's modules that have been imported, as (owner, name, wrap).
 _hooks: list[tuple[Any, str, Callable[[Any], Any]]] = []
 # What to put back: by (owner, name), torch's value and ours.
@@ -45,16 +45,16 @@ class Patch:
         with _lock:
             if functional.scaled_dot_product_attention is sdpa._torch_sdpa:
                 # The program may have ended earlier patches by assigning torch's function.
-                _patches[:] = [patch for patch in _patches if not patch.extent]
+                patches[:] = [patch for patch in patches if not patch.extent]
                 _restore()
-            _patches.append(self)
+            patches.append(self)
             _refresh()
 
     def remove(self) -> None:
         """End this patch."""
         with _lock:
-            if self in _patches:
-                _patches.remove(self)
+            if self in patches:
+                patches.remove(self)
                 _refresh()
 
     def __enter__(self) -> "Patch":
@@ -89,10 +89,6 @@ def _extent() -> int:
 CARRIED.append((_extent, _as_in_forward_pass))
 
 
-def patches() -> list[Patch]:
-    return _patches.copy()
-
-
 def _where_patched(*args: Any, **kwargs: Any) -> Any:
     """torch's scaled_dot_product_attention, served by attn_dispatch in some modules or threads only."""
     if not is_compiling() and sdpa._function_modes():  # A mode knows the function by its current name.
@@ -105,14 +101,14 @@ sdpa.register_for_torchscript(_where_patched)
 
 def _refresh() -> None:
     global _displaced
-    reach.in_process = max((patch.extent for patch in _patches), default=reach.NOTHING)
+    reach.in_process = max((patch.extent for patch in patches), default=reach.NOTHING)
     operators.tag_compiler_cache(bool(reach.in_process))
-    if not _patches:
+    if not patches:
         _restore()
         operators.uninstall()
         return
     # Where every call is ours, the function that skips the question takes less of the host's time.
-    everywhere = reach.in_process and not any(patch.recomputing for patch in _patches)
+    everywhere = reach.in_process and not any(patch.recomputing for patch in patches)
     function = sdpa.scaled_dot_product_attention if everywhere else _where_patched
     if (functional, _NAME) not in _replaced:
         _displaced = functional.scaled_dot_product_attention
