@@ -10,19 +10,8 @@ from ..._contract.symbolic import is_known
 from ..._contract.validation import reject
 from ..._ops.append import may_read_indices
 from ...compat._autocast import concatenated
-from ...compat._flash_attn import described, unstacked
-from ...compat._kvcache import checked_tables, rotated
-
-__all__ = [
-    "RotaryEmbedding",
-    "apply_rotary",
-    "apply_rotary_emb",
-    "apply_rotary_emb_func",
-    "apply_rotary_emb_kv_",
-    "apply_rotary_emb_qkv_",
-    "apply_rotary_emb_torch",
-    "rotate_half",
-]
+from ...compat._flash_attn import described, require_rank, split_qkv, unstacked
+from ...compat._kvcache import checked_tables, rotated, token_positions
 
 _XPOS_GAMMA = 0.4  # From "A Length-Extrapolatable Transformer".
 
@@ -56,8 +45,7 @@ def apply_rotary(
 
     `cos` and `sin` are (positions, rotated dims / 2), and `seqlen_offsets` is each sequence's first position.
     """
-    if not isinstance(x, Tensor) or x.dim() != (4 if cu_seqlens is None else 3):
-        reject("x", described(x), "rank 4, or rank 3 with cu_seqlens")
+    require_rank("x", x, 4 if cu_seqlens is None else 3, "rank 4, or rank 3 with cu_seqlens")
     batched = x if cu_seqlens is None else x[None]
     cos, sin = (table.detach() for table in checked_tables(cos, sin, batched))
     longest = x.shape[1] if cu_seqlens is None else max_seqlen
@@ -74,16 +62,6 @@ def apply_rotary(
             reject("cos", described(cos), f"a row for each position from {first} to {last}")
     out = rotated(batched, cos, -sin if conjugate else sin, positions, interleaved).view_as(x)
     return _written(x, out) if inplace else out
-
-
-def token_positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    """Return each token's position as (1 or batch, length). Packed tokens come in a batch of 1."""
-    tokens = torch.arange(x.shape[1], device=x.device)[None]
-    if cu_seqlens is None:
-        return tokens + (offsets.reshape(-1, 1) if isinstance(offsets, Tensor) else offsets)
-    sequence = torch.searchsorted(cu_seqlens[1:-1].contiguous(), tokens, right=True)
-    by_sequence = isinstance(offsets, Tensor) and offsets.dim() > 0
-    return tokens - cu_seqlens[sequence] + (offsets[sequence] if by_sequence else offsets)  # type: ignore[index]
 
 
 def _written(x: Tensor, values: Tensor) -> Tensor:
@@ -128,20 +106,6 @@ def apply_rotary_emb_qkv_(
     cos, sin = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
     k = apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved)
     return _written(qkv, concatenated([q, k, v], 2).view_as(qkv))
-
-
-def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
-    if qkv.dim() == 5 and qkv.shape[2] == 3:
-        return qkv.unbind(2)
-    if (
-        qkv.dim() != 4
-        or num_heads_q is None
-        or qkv.shape[2] <= num_heads_q
-        or (qkv.shape[2] - num_heads_q) % 2
-    ):
-        expected = "shape (batch, length, 3, heads, dim) or (batch, length, num_heads_q + 2 * key heads, dim)"
-        reject("qkv", f"{described(qkv)} with num_heads_q={num_heads_q}", expected)
-    return qkv.tensor_split([num_heads_q, (qkv.shape[2] + num_heads_q) // 2], 2)
 
 
 def apply_rotary_emb_kv_(
