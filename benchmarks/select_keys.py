@@ -64,7 +64,9 @@ def in_chunks(row, q, k, weights):
         row.keys * row.stride - row.queries,
         [],
     )
-    for first in range(0, row.queries, step):
+    for first in reversed(
+        range(0, row.queries, step)
+    ):  # Smaller chunks then reuse the memory of larger ones.
         some = slice(first, min(first + step, row.queries))
         seen = (offset + some.stop) // row.stride
         scores = (q[:, some].flatten(1, 2) @ k[:, :seen, 0].mT).unflatten(1, (-1, row.heads))
@@ -98,6 +100,7 @@ def main():
         if not arguments.no_peers:
             has_gym = find_spec("attn_gym") and row.weighted and row.queries == row.keys * row.stride
             contenders += [in_chunks, attn_gym] if has_gym else [in_chunks]
+        torch.cuda.empty_cache()
         with timing_stream(device):
             given = inputs(row, device)
             for contender in contenders:

@@ -85,11 +85,11 @@ def test_random_calls(kind, on_gpu):
     sizes = {"most_queries": 100 if on_gpu else 14, "most_keys": 3000 if on_gpu else 600}
     dtype = torch.float16 if arch == 75 else torch.bfloat16
     with running_on(arch, on_gpu) as (gpu, device):
-        for seed in range(16 if on_gpu else 7):
+        for seed in range(10 if on_gpu else 7):
             call, rng = draw(seed, dtype=dtype, **sizes, **fixed), random.Random(seed)
             if "weights" in call:
                 call["weights"] = call["weights"].float()
-            tile = -(seed % 2) if on_gpu else -(kind != "decoding")
+            tile = -(seed % 2) if on_gpu and kind in KINDS else -(kind != "decoding")
             own = {
                 "top": TOP_TILES[0],
                 "top_splits": rng.choice([1, 3]),

@@ -16,8 +16,7 @@ def prepare(backend: str, device: Device, tensors: Indexer, selection: Selection
     if config is None:
         return None
     plan = KernelSelect(backend, selector, config)
-    variants = selector.variants(config)
-    first_use.prove(backend, device, variants, tensors.q, lambda: _verdict(backend, selector, config))
+    first_use.prove(backend, device, plan.variants, tensors.q, lambda: _verdict(backend, selector, config))
     return plan
 
 

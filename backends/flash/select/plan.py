@@ -77,16 +77,18 @@ class Selector:
             or size_refusals(call)
         ):
             return
+        # The lengths of packed sequences are known only on the device, so a guess chooses the tile.
+        usual_runs = runs if self.tensors.cu_seqlens_k is None else min(runs, 2 * runs // call.batch)
         heads, wanted = 0 if weights is None else call.heads, ceil_div(self.rows, call.batch)
         if get_config().batch_invariant:  # The tile decides the order in which the heads are summed.
             wanted = MAX_LENGTH
         for wgmma in (True, False) if device.arch == device.real_arch == 90 else (False,):
-            tiles = [*score_tiles(device, call.head_dim, heads, wgmma)]
+            tiles = score_tiles(device, call.head_dim, heads, wgmma)
             enough = [tile for tile in tiles if tile.rows >= wanted]
             for tile in [*enough, *reversed(tiles[: len(tiles) - len(enough)])]:
                 chunk_rows = max(_WORKSPACE_BYTES // (self.pitch(tile) * _SCORE_BYTES), 1)
                 rows = min(chunk_rows, self.bands * self.rows)
-                top = top_tile(device, rows, runs)
+                top = top_tile(device, rows, usual_runs)
                 yield Config(tile, top, top_splits(device, top, rows, runs, s.size), chunk_rows)
 
     def pool(self, tile: ScoreTile) -> int:
@@ -138,7 +140,8 @@ class Selector:
 class KernelSelect(SelectPlan):
     def __init__(self, backend: str, selector: Selector, config: Config) -> None:
         call, t, tile = selector.call, selector.tensors, config.scores
-        scores, top = compiler.load(backend, call.device, selector.variants(config), get_config().cache_dir)
+        self.variants = selector.variants(config)
+        scores, top = compiler.load(backend, call.device, self.variants, get_config().cache_dir)
         self._inputs, self._select = input_packer(t), selector.pack(config)
         self._problem = pack_problem(problem_packer(call, t), call, Shapes.of(t))
 

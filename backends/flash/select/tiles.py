@@ -1,7 +1,7 @@
 """The tiles of csrc/select/scores.cu and top.cu, and how their work is split."""
 
+import functools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._core import Device
@@ -54,15 +54,20 @@ class TopTile(NamedTuple):
         return (4 << self.radix_bits) + 256  # The histogram, and a few words more.
 
 
-TOP_TILES = _SHORT, _USUAL, _LONG = TopTile(32, 16, 8), TopTile(256, 32, 11), TopTile(1024, 32, 11)
+TOP_TILES = (TopTile(32, 16, 8), *(TopTile(threads, 32, 11) for threads in (128, 256, 512, 1024)))
 
 
-def score_tiles(device: Device, head_dim: int, weighted_heads: int, wgmma: bool) -> Iterator[ScoreTile]:
-    """Yield the tiles that fit, in rising order of their rows."""
+@functools.cache
+def score_tiles(device: Device, head_dim: int, weighted_heads: int, wgmma: bool) -> tuple[ScoreTile, ...]:
+    """Return the tiles that fit, in rising order of their rows."""
+    tiles = []
     for groups, slots, keys in _SHAPES[wgmma, weighted_heads > 0]:
         lanes, rows = 1, slots
         if weighted_heads:
-            lanes = max((1, 2, 4), key=lambda n: slots // 4 // ceil_div(weighted_heads, n) * 4 // n)
+            # Sharing costs shuffles and narrower stores, so it must gain a third. On an H100, 12 heads on
+            # four lanes took 1.5 times as long as 16 heads on one.
+            held = {n: slots // 4 // ceil_div(weighted_heads, n) * 4 // n for n in (1, 2, 4)}
+            lanes = next(n for n in held if 4 * held[n] >= 3 * max(held.values()))
             lane_heads = ceil_div(weighted_heads, lanes)
             lane_lists = slots // 4 // lane_heads
             rows, slots = lane_lists * 4 // lanes, round_up(4 * lane_lists * lane_heads, 16)
@@ -74,7 +79,8 @@ def score_tiles(device: Device, head_dim: int, weighted_heads: int, wgmma: bool)
             if rows and tile.shared_bytes(head_dim) <= device.shared_memory
         ]
         if fitting:
-            yield max(fitting, key=lambda tile: _resident_blocks(device, tile, head_dim))
+            tiles.append(max(fitting, key=lambda tile: _resident_blocks(device, tile, head_dim)))
+    return tuple(tiles)
 
 
 def _resident_blocks(device: Device, tile: ScoreTile, head_dim: int) -> int:
@@ -100,9 +106,13 @@ def score_splits(device: Device, tile: ScoreTile, head_dim: int, blocks: int, ke
 
 
 def top_tile(device: Device, rows: int, runs: int) -> TopTile:
-    if runs <= _SHORT.runs:
-        return _SHORT
-    return _LONG if runs > _USUAL.runs and rows <= 2 * device.multiprocessors else _USUAL
+    """Few rows get the most threads. With many, a tile of half the longest row was quickest on an H100."""
+    shortest, *usual, longest = TOP_TILES
+    if runs <= shortest.runs:
+        return shortest
+    if rows <= device.multiprocessors:
+        return longest
+    return next((tile for tile in usual if 2 * tile.runs >= runs), usual[-1])
 
 
 def top_splits(device: Device, tile: TopTile, rows: int, runs: int, count: int) -> int:
