@@ -30,11 +30,8 @@ class Compressed(Kind):
         if s is None or s.mask_mod is not None or not (self._queries == 1 or (s.causal and s.window)):
             return "its attention mask is not a sliding window"
         indexer = getattr(compressor, "indexer", None)
-        return (
-            self._altered(compressor)
-            or self._altered(indexer)
-            or self._altered(getattr(indexer, "scorer", None))
-        )
+        scorer = getattr(indexer, "scorer", None)
+        return self._altered(compressor) or self._altered(indexer) or self._altered(scorer)
 
     def _replaced_arguments(self) -> dict[str, Any]:
         x, masks = self._arguments["hidden_states"], self._arguments["attention_mask"]
@@ -61,9 +58,8 @@ class Compressed(Kind):
 
     def _compress(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         summaries, visible = self._layer.compressor(*args, **kwargs)
-        if (
-            self._layer.compressor.indexer is None
-        ):  # The summaries are few, and a query reads all that it sees.
+        # With no indexer the summaries are few, and a query reads all that it sees.
+        if self._layer.compressor.indexer is None:
             rows = torch.arange(visible.shape[2], dtype=torch.int32, device=visible.device)
             self._lists = torch.where(visible, rows, -1)
         return summaries, visible[:, :0]

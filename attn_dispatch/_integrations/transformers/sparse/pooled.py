@@ -15,7 +15,6 @@ class Pooled(Kind):
         tokens = self._tokens
         options = options | {"kv_indices": self._runs[:, None], "index_block": self._size}
         options |= {"causal": True, "q_offset": tokens.offset}
-        out, _ = attend_and_weigh(
-            tokens.by_rank(q), tokens.keys_by_rank(k), tokens.keys_by_rank(v), options, False
-        )
+        q, k, v = tokens.by_rank(q), tokens.keys_by_rank(k), tokens.keys_by_rank(v)
+        out, _ = attend_and_weigh(q, k, v, options, weighed=False)
         return tokens.by_token(out, 0), None
