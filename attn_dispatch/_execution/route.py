@@ -228,13 +228,13 @@ class Route:
         saved: Tensor | None,
         d_out: Tensor,
         d_lse: Tensor | None,
-        v_is_k: bool = False,
+        merges_kv: bool = False,
     ) -> Gradients:
         if not self.call.training:
             raise UnsupportedError(INFERENCE_ONLY)
         if any_autocast():
             with torch._C._DisableAutocast():
-                return self.backward(tensors, out, lse, saved, d_out, d_lse, v_is_k)
+                return self.backward(tensors, out, lse, saved, d_out, d_lse, merges_kv)
         packed, layout = self._packed, self.options.layout
         d_out, d_lse = materialized(d_out), None if d_lse is None else materialized(d_lse)
         if packed:
@@ -242,7 +242,7 @@ class Route:
         if self._permutes:
             tensors = canonical(tensors, self.options)
             out, d_out = [to_canonical(x, packed, self._out_layout) for x in (out, d_out)]
-        plan = self._plan.merging_kv() if v_is_k else self._plan
+        plan = self._plan.merging_kv() if merges_kv else self._plan
         try:
             if profiler._is_profiler_enabled:
                 with _profiled(f"attn_dispatch::{self.backend}_backward"):

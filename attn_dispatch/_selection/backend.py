@@ -96,7 +96,7 @@ class Plan(ABC):
         raise UnsupportedError(f"{type(self).__name__} has no backward pass")
 
     def merging_kv(self) -> "Plan":
-        """Not for plug-ins: return the plan for a call whose `v` is its `k`, to autograd.
+        """Not for plug-ins: return the plan for a call whose `v`, to autograd, is part of its `k`.
 
         Its `backward` may return the sum of their gradients for `k`, and zeros for `v`.
         """

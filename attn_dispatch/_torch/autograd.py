@@ -10,6 +10,7 @@ from .._contract.layout import saveable
 from .._execution.gather import new_tuple
 from .._execution.route import Route, layouts
 from .._execution.route_cache import route_of
+from .latent import may_merge_gradients
 from .token import issue_token
 from .transforms import gradients, is_plain_backward
 
@@ -21,7 +22,7 @@ class _Attention(torch.autograd.Function):
         # Autograd forbids in-place changes to a view that was made in here.
         out = out.detach() if out._is_view() else out
         ctx.save_for_backward(*map(saveable, present), out, lse, saved)
-        ctx.v_is_k = tensors.v is tensors.k
+        ctx.may_merge = None if tensors.kv_indices is None else may_merge_gradients(tensors.k, tensors.v)
         ctx.set_materialize_grads(False)
         return (out, lse.contiguous().detach()) if route.options.return_lse and lse is not None else out
 
@@ -46,7 +47,9 @@ class _Attention(torch.autograd.Function):
         if layouts(present) != route.layouts:
             # A saved-tensor hook gave them back with other strides than the plan was made for.
             route = route_of(tensors, route.options, route.settings, route.backend)
-        grads = route.backward(tensors, out, lse, saved, d_out, d_lse, ctx.v_is_k)
+        grads = route.backward(
+            tensors, out, lse, saved, d_out, d_lse, bool(ctx.may_merge and ctx.may_merge())
+        )
         if grads.captured:
             return None, None, *map((grads._asdict() | grads.captured).get, route.present)
         return None, None, *[getattr(grads, name, None) for name in route.present]

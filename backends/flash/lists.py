@@ -142,6 +142,8 @@ class ListBackward(Backward):
                 "STAGES": tile.stages,
                 "ORDERED": self._ordered,
                 "LATENT": name == "latent_gradients",
+                "BULK": False,
+                "EARLY_ROWS": 256,
                 "LISTED": True,
                 "WORK_DIVISION": [*DIVISIONS].index("tiles"),
                 "FIXED_SPLIT_KEYS": 0,
@@ -163,13 +165,15 @@ class ListBackward(Backward):
             by_query.blocks, abi.BackwardArguments(params, buffers.packed, b"", by_query.packed)
         )
 
-        (batch, heads, keys, _), merged = shapes.k[0], results.merges_kv
+        latent = len(self._tiles) > 1 and is_latent(tensors, shapes)
+        merged = results.merges_kv and (latent or call.head_dim == call.value_dim)
+        batch, heads, keys, _ = shapes.k[0]
         rows = batch * heads * keys
         width = round_up(call.head_dim, _LINE_SUMS) + (0 if merged else round_up(call.value_dim, _LINE_SUMS))
         zeros = buffers.row_terms.new_zeros(rows * width + 1)  # The sums, and then the counter of items.
         sums = abi.KeySums(zeros.data_ptr(), width, merged)
 
-        name = "latent_gradients" if len(self._tiles) > 1 and is_latent(tensors, shapes) else "gradients"
+        name = "latent_gradients" if latent else "gradients"
         tile = self._tiles[name]
         tiles, entries = query_tiles(call, tile.queries), round_up(self._keys, tile.keys)
         items = batch * heads * ceil_div(call.group, tile.heads) * tiles

@@ -361,7 +361,7 @@ struct StripArguments {
 struct KeySums {
   float* data;
   int width;    // Of a row.
-  bool merged;  // v is k, so dV is added to dK.
+  bool merged;  // v is k's first columns, and dV is added to dK.
 };
 
 // lists/backward.cu

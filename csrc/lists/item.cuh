@@ -11,6 +11,7 @@
 namespace ad {
 
 constexpr bool kWgmma = WGMMA, kOrdered = ORDERED;
+constexpr bool kMayMerge = kLatent || kHeadDim == kValueDim;
 constexpr int kItemHeads = ITEM_HEADS, kItemQueries = ITEM_QUERIES;
 // Both the depth of a product, and the rows that a warp holds of it.
 constexpr int kStep = Mma::kDepth;

@@ -11,38 +11,50 @@ namespace ad {
 constexpr int kItemRows = kItemQueries * kItemHeads;
 // The columns of a gradient that a warp computes at a time.
 using Piece = Accumulator<Mma::kRows, kPanelColumns>;
+using Writer = Either<BULK, BulkSumWriter, KeySumWriter<kOrdered>>;
 
-// One of the two products, for kColumns columns.
+// One of the two products, for kColumns columns. There may be none.
 template <int kColumns>
 class KeyProduct {
  public:
   static constexpr int kWidth = round_up(kColumns, Piece::kColumns);
   using Tile = Either<kWgmma, PanelTile<kItemRows, kWidth>, SharedTile<kItemRows, kWidth>>;
 
-  DEVICE KeyProduct(int kind, int place) : kind_(kind), tile_{shared_base() + place * Tile::kBytes} {}
+  DEVICE KeyProduct(int kind, u32 address) : kind_(kind), tile_{address} {}
 
   DEVICE void load_tile(const Item& item, int first_column) const {
-    load_rows<kColumns, kThreads>(tile_, item.p, [&](u32 row) {
-      const int query = row / kItemHeads, head = head_at(row % kItemHeads);
-      const Rows<const Element> rows = kind_ == kScoreGradients ? item.q(query) : item.d_out(query);
-      return query < item.queries && head < item.heads ? rows[head] + first_column : nullptr;
-    });
+    if constexpr (kColumns > 0) {
+      load_rows<kColumns, kThreads>(tile_, item.p, [&](u32 row) {
+        const int query = row / kItemHeads, head = head_at(row % kItemHeads);
+        const Rows<const Element> rows = kind_ == kScoreGradients ? item.q(query) : item.d_out(query);
+        return query < item.queries && head < item.heads ? rows[head] + first_column : nullptr;
+      });
+    }
+  }
+
+  // Nothing waits for these loads until take_weights().
+  DEVICE void load_weights(const Workspace& own, const Positions (&positions)[Piece::kLaneRows]) {
+    listed_ = 0;
+#pragma unroll
+    for (int n = 0; kColumns > 0 && n < kLaneEntries; ++n) {
+      const int query = n / Piece::kLaneRows;
+      const Entry entry = positions[n % Piece::kLaneRows].at[query];
+      listed_ |= u32(entry != kUnlisted) << n;
+      const WeightRow* row = own.weights(kind_, query) + (entry != kUnlisted ? entry : 0);
+#pragma unroll
+      for (int i = 0; i < kRuns; ++i)
+        loaded_[n][i] = reinterpret_cast<const Run*>(row)[4 * i + lane_index() % 4];
+    }
   }
 
   // A query that does not list a key has weights of zero for it.
-  DEVICE void load_weights(const Workspace& own, const Positions (&positions)[Piece::kLaneRows]) {
+  DEVICE void take_weights() {
 #pragma unroll
-    for (int n = 0; n < kItemQueries * Piece::kLaneRows; ++n) {
-      const int query = n / Piece::kLaneRows, r = n % Piece::kLaneRows;
-      const Entry entry = positions[r].at[query];
-      const Run* runs =
-          opaque(reinterpret_cast<const Run*>(own.weights(kind_, query) + entry) + lane_index() % 4);
+    for (int n = 0; kColumns > 0 && n < kLaneEntries; ++n) {
 #pragma unroll
-      for (int k = 0; k < kItemHeads / kStep; k += kRunSteps) {
-        const Run run = load_once(runs + k / kRunSteps * 4, entry != kUnlisted);
-#pragma unroll
-        for (int i = 0; i < 2 * kRunSteps; ++i)
-          weights_.block[0][query * kItemHeads / kStep + k + i / 2][i % 2 * 2 + r] = run.at[i];
+      for (int i = 0; i < 2 * kItemHeads / kStep; ++i) {
+        const u32 pair = listed_ >> n & 1 ? loaded_[n][i / kRunWords].at[i % kRunWords] : 0;
+        weights_.block[0][n / 2 * kItemHeads / kStep + i / 2][i % 2 * 2 + n % 2] = pair;
       }
     }
   }
@@ -58,8 +70,9 @@ class KeyProduct {
 
  private:
   // Where it can, a lane loads 16 adjacent bytes of a WeightRow, and uses them in two steps of the product.
-  static constexpr int kRunSteps = kItemHeads > kStep ? 2 : 1;
-  using Run = Vector<u32, 2 * kRunSteps>;
+  static constexpr int kRunSteps = kItemHeads > kStep ? 2 : 1, kRunWords = 2 * kRunSteps;
+  static constexpr int kRuns = kItemHeads / kStep / kRunSteps, kLaneEntries = kItemQueries * Piece::kLaneRows;
+  using Run = Vector<u32, kRunWords>;
 
   // That permutes the summed axis, so the tile's rows are permuted alike.
   static DEVICE int head_at(u32 row) {
@@ -70,14 +83,17 @@ class KeyProduct {
 
   const int kind_;
   const Tile tile_;
+  Run loaded_[kLaneEntries][kRuns];
+  u32 listed_;  // A bit for each of those.
   Fragments<Mma::kRows, kItemRows> weights_;
 };
 
-// Adds kColumns columns of dK or of dV, as `kind` says, or with kMerged of their sum.
-template <bool kMerged, int kColumns>
+// Adds kColumns columns of dK or of dV, as `kind` says. The first kMerged of dK's also get dV's.
+template <int kColumns, int kMerged>
 class KeyGradientSlice {
   static constexpr int kStride = kWarps * kStep;
-  using Writer = KeySumWriter<kOrdered>;
+  // Registers hold the next keys' weights beside the current ones, if there are no more than this.
+  static constexpr bool kLoadsEarly = (kMerged ? 2 : 1) * kItemRows <= EARLY_ROWS;
 
  public:
   DEVICE KeyGradientSlice(const Item& item, int keys, int kind, int first_column)
@@ -87,7 +103,7 @@ class KeyGradientSlice {
     int first = warp_index() * kStep;
     load_positions(first);
     product_.load_tile(item_, first_column_);
-    if constexpr (kMerged) merged_.load_tile(item_, first_column_);
+    merged_.load_tile(item_, first_column_);
     Copy::commit();
     load_weights(first);
     Copy::wait();
@@ -95,53 +111,58 @@ class KeyGradientSlice {
     __syncthreads();
     // A warpgroup's warps stay together.
     for (const int lead = kWgmma ? first % kWarpgroupRows : 0; first - lead < keys_; first += kStride) {
+      product_.take_weights();
+      merged_.take_weights();
 #pragma unroll
       for (int n = 0; n < Writer::kOwnRows; ++n) {
-        const bool is_own_row = kOrdered && rows_[n] != kNoRow;
-        writer_.aim(n, item_.args.sums, is_own_row ? own_.first + first + Writer::key(n) : rows_[n]);
+        const int key = first + Writer::key(n);
+        writer_.aim(n, item_.args.sums, key >= keys_ ? kNoRow : kOrdered ? own_.first + key : rows_[n]);
       }
       Piece piece;
-      start(piece, 0);
-      load_positions(first + kStride);
+      start<0>(piece);
+      if constexpr (kLoadsEarly) load_weights(first + kStride);
       add_pieces<0>(piece, first);
     }
+    writer_.finish();
     __syncthreads();
   }
 
  private:
   // Keys past the union's end repeat its last, and are not added.
+  DEVICE int existing(int key) const { return lesser(key, keys_ - 1); }
+
   DEVICE void load_positions(int first) {
 #pragma unroll
     for (int r = 0; r < Piece::kLaneRows; ++r)
-      positions_[r] = own_.positions()[lesser(first + lane_row(r), keys_ - 1)];
+      positions_[r] = own_.positions()[existing(first + lane_row(r))];
   }
 
   DEVICE void load_weights(int first) {
-#pragma unroll
-    for (int n = 0; n < Writer::kOwnRows; ++n)
-      rows_[n] = first + Writer::key(n) < keys_ ? own_.union_rows()[first + Writer::key(n)] : kNoRow;
     product_.load_weights(own_, positions_);
-    if constexpr (kMerged) merged_.load_weights(own_, positions_);
+    merged_.load_weights(own_, positions_);
+#pragma unroll
+    for (int n = 0; n < Writer::kOwnRows; ++n) rows_[n] = own_.union_rows()[existing(first + Writer::key(n))];
+    if constexpr (kLoadsEarly) load_positions(first + kStride);
   }
 
-  DEVICE void start(Piece& piece, int column) {
-    product_.start(piece, column, false);
-    if constexpr (kMerged) merged_.start(piece, column, true);
+  template <int kColumn>
+  DEVICE void start(Piece& piece) {
+    product_.start(piece, kColumn, false);
+    if constexpr (kColumn < kMerged) merged_.start(piece, kColumn, true);
   }
 
-  // The next piece's product, or the next keys' loads, run while this piece is added.
+  // The next piece's product runs while this piece is added.
   template <int kColumn>
   DEVICE void add_pieces(Piece& piece, int first) {
     constexpr int kNext = kColumn + Piece::kColumns;
+    if constexpr (!kLoadsEarly && kColumn == 0) load_positions(first + kStride);
     if constexpr (kWgmma) finish_products<0>(piece);
     Piece next;
-    if constexpr (kNext < kColumns) {
-      start(next, kNext);
-    } else {
-      load_weights(first + kStride);
-    }
+    if constexpr (kNext < kColumns) start<kNext>(next);
+    if constexpr (!kLoadsEarly && kNext >= kColumns) load_weights(first + kStride);
     const bool of_keys = kind_ == kScoreGradients;
-    writer_.template add<kColumns - kColumn>(piece, of_keys && !kMerged ? item_.p.problem.scale : 1,
+    const float factor = !kMerged && of_keys && !item_.args.sums.merged ? item_.p.problem.scale : 1;
+    writer_.template add<kColumns - kColumn>(piece, factor,
                                              (of_keys ? 0 : kKeySums) + first_column_ + kColumn);
     if constexpr (kNext < kColumns) add_pieces<kNext>(next, first);
   }
@@ -149,36 +170,41 @@ class KeyGradientSlice {
   const Item& item_;
   const Workspace own_;
   const int keys_, kind_, first_column_;
-  KeyProduct<kColumns> product_{kind_, 0}, merged_{kProbabilities, 1};
+  KeyProduct<kColumns> product_{kind_, shared_base()};
+  KeyProduct<kMerged> merged_{kProbabilities, shared_base() + KeyProduct<kColumns>::Tile::kBytes};
   // These describe the warp's next keys.
   Positions positions_[Piece::kLaneRows];
   int rows_[Writer::kOwnRows];
   Writer writer_;
 };
 
-// Adds all kWidth columns, in the fewest slices that fit.
-template <bool kMerged, int kWidth>
+// Adds the columns from kFirst to kWidth, in the fewest slices that fit. Those before kMerged get dV's too.
+template <int kWidth, int kMerged, int kFirst = 0>
 DEVICE void add_key_gradient(const Item& item, int keys, int kind) {
-  constexpr int kPieces = ceil_div(kWidth, Piece::kColumns);
-  constexpr int kFitting = SHARED_BYTES / ((1 + kMerged) * kItemRows * kPanelPitch);
-  constexpr int kColumns = lesser(ceil_div(kPieces, ceil_div(kPieces, kFitting)) * Piece::kColumns, kWidth);
+  constexpr bool kMerges = kMerged > kFirst;
+  constexpr int kLeft = kWidth - kFirst, kPieces = ceil_div(kLeft, Piece::kColumns);
+  constexpr int kFitting = (SHARED_BYTES - Writer::kSharedBytes) / ((1 + kMerges) * kItemRows * kPanelPitch);
+  constexpr int kColumns = lesser(ceil_div(kPieces, ceil_div(kPieces, kFitting)) * Piece::kColumns, kLeft);
+  // Slices that are alike share their code.
+  constexpr int kEnd = kFirst + greater(((kMerges ? kMerged : kWidth) - kFirst) / kColumns, 1) * kColumns;
 #pragma unroll 1
-  for (int first = 0; first + kColumns <= kWidth; first += kColumns)
-    KeyGradientSlice<kMerged, kColumns>(item, keys, kind, first).add();
-  if constexpr (constexpr int kRest = kWidth % kColumns; kRest > 0)
-    KeyGradientSlice<kMerged, kRest>(item, keys, kind, kWidth - kRest).add();
+  for (int first = kFirst; first < kEnd; first += kColumns)
+    KeyGradientSlice<kColumns, clamp(kMerged - kFirst, 0, kColumns)>(item, keys, kind, first).add();
+  if constexpr (kEnd < kWidth) add_key_gradient<kWidth, kMerged, kEnd>(item, keys, kind);
 }
 
 // The union of the item's lists has `keys` keys.
 DEVICE void add_key_gradients(const Item& item, int keys) {
   if (keys == 0) return;
+  if constexpr (kMayMerge) {
+    if (item.args.sums.merged) return add_key_gradient<kHeadDim, kValueDim>(item, keys, kScoreGradients);
+  }
   if constexpr (kHeadDim == kValueDim) {
-    if (item.args.sums.merged) return add_key_gradient<true, kHeadDim>(item, keys, kScoreGradients);
 #pragma unroll 1
-    for (int kind = 0; kind < kWeightKinds; ++kind) add_key_gradient<false, kHeadDim>(item, keys, kind);
+    for (int kind = 0; kind < kWeightKinds; ++kind) add_key_gradient<kHeadDim, 0>(item, keys, kind);
   } else {
-    add_key_gradient<false, kValueDim>(item, keys, kProbabilities);
-    add_key_gradient<false, kHeadDim>(item, keys, kScoreGradients);
+    add_key_gradient<kValueDim, 0>(item, keys, kProbabilities);
+    add_key_gradient<kHeadDim, 0>(item, keys, kScoreGradients);
   }
 }
 

@@ -73,11 +73,11 @@ class WarpHeads {
   // Stores the weights of the tile that begins at entry `first`, transposed.
   DEVICE void store(const Weights& weights, WeightKind kind, int first) const {
     WeightRow* rows = Workspace{item_.args}.weights(kind, query_) + (first + lane_row());
-    Vector<u32, 2>* own = opaque(&rows->fragments[u32(first_) / kStep][lane_index() % 4]);
+    Vector<u32, 2>* own = &rows->fragments[u32(first_) / kStep][lane_index() % 4];
 #pragma unroll
     for (int n = 0; n < kTileKeys / 8; ++n) {
       const u32* x = weights.block[0][n / 2] + n % 2 * 2;
-      store_once(own + 8 * n * sizeof(WeightRow) / sizeof *own, movmatrix(x[0]), movmatrix(x[1]));
+      own[8 * n * sizeof(WeightRow) / sizeof *own] = {{movmatrix(x[0]), movmatrix(x[1])}};
     }
   }
 
@@ -104,7 +104,7 @@ class WarpHeads {
   DEVICE int head(int r) const { return item_.head(exists(r) ? first_ + lane_row(r) : 0); }
 
   // Merged sums take both products in one accumulator, so there dS carries the scale.
-  DEVICE bool is_merged() const { return kHeadDim == kValueDim && item_.args.sums.merged; }
+  DEVICE bool is_merged() const { return kMayMerge && item_.args.sums.merged; }
   DEVICE float early_scale() const { return is_merged() ? item_.p.problem.scale : 1; }
 
   // Calls visit(r, c, mod, at, kept) for each of a lane's scores, where `kept` is its factor from dropout.

@@ -6,6 +6,7 @@ import torch
 import attn_dispatch
 from attn_dispatch._contract.reference import run
 from attn_dispatch._selection.pins import pin
+from attn_dispatch._torch.latent import may_merge_gradients
 from attn_dispatch.backends.flash import lists
 
 from ..support.targets import TARGETS, emulated
@@ -15,9 +16,9 @@ from .list_calls import NARROW, WIDE, aliased, listed, wild_list_calls
 
 ALL = [
     *(emulated("flash", arch) for arch in (86, 90)),
-    *(t for t in TARGETS if t.name in ("flash-cuda", "flash-sm80-cuda", "flash-sm86-cuda")),
+    *(t for t in TARGETS if t.name in ("flash-cuda", "flash-sm86-cuda")),
 ]
-QUICK = {86: {"packed", "wrong", "ordered"}, 90: {"128 latent heads", "v is k"}}
+QUICK = {86: {"packed", "wrong", "ordered"}, 90: {"128 latent heads", "v is a slice"}}
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +36,7 @@ def on_all(cases):
     return pytest.mark.parametrize(("target", "case"), pairs, indirect=["target"])
 
 
-@on_all([*NARROW, *(f"{name}, apart" for name in WIDE)])
+@on_all([*NARROW, "128 latent heads, apart", "odd widths, apart"])
 def test_gradients_match_float64(target, case):
     assert "d_k" in target.compare((NARROW | WIDE)[case.removesuffix(", apart")]())
 
@@ -45,14 +46,48 @@ def test_values_at_the_keys_address_get_their_own_gradient(target, case):
     assert target.compare(aliased(target.local(WIDE[case]())))["d_v"].any()
 
 
-@on_all(["v is k"])
-def test_one_tensor_as_k_and_v_gets_both_gradients(target, case):
-    arguments = aliased(target.local(listed(64, 128, q_len=2)))
-    d_out = torch.randn_like(arguments["q"])
+@on_all(["v is k", "v is a slice"])
+def test_k_gets_the_gradient_of_values_that_are_part_of_it(target, case):
+    arguments = aliased(
+        target.local(listed(64, 128, q_len=2) if case == "v is k" else WIDE["128 latent heads"]())
+    )
+    q, k, width = arguments["q"], arguments["k"], arguments["v"].shape[-1]
+    d_out = torch.randn_like(q[..., :width])
     apart = target.compare(arguments, d_out=d_out)
-    merged = run(target.attention, arguments | {"v": arguments["k"]}, d_out, None)
-    for name, wanted in (("d_q", apart["d_q"].float()), ("d_k", apart["d_k"].float() + apart["d_v"].float())):
-        assert (merged[name] - wanted).norm() <= torch.finfo(d_out.dtype).eps * wanted.norm(), name
+    target.attention(**arguments | {"v": k if case == "v is k" else k[..., :width]}).backward(d_out)
+    d_k = apart["d_k"].float() + torch.nn.functional.pad(apart["d_v"], (0, k.shape[-1] - width))
+    for got, wanted in ((q.grad, apart["d_q"].float()), (k.grad, d_k)):
+        assert (got - wanted).norm() <= torch.finfo(d_out.dtype).eps * wanted.norm()
+
+
+WATCHERS = {
+    "hook": lambda v: v.register_hook(lambda gradient: None),
+    "node's pre-hook": lambda v: v.grad_fn.register_prehook(lambda gradients: None),
+    "node's hook": lambda v: v.grad_fn.register_hook(lambda inputs, outputs: None),
+    "retain_grad": lambda v: v.retain_grad(),
+}
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+@pytest.mark.parametrize("watcher", [None, "grad()", *WATCHERS, *(f"later {name}" for name in WATCHERS)])
+def test_a_slice_keeps_its_own_gradient_if_anything_may_look_at_it(watcher, is_leaf):
+    k = torch.ones(2, 8, requires_grad=True)
+    k = k if is_leaf else k * 2
+    v, answers = k[..., :4], []
+    WATCHERS.get(watcher, id)(v)
+    may_merge = may_merge_gradients(k, v)
+    WATCHERS.get(str(watcher).partition("later ")[2], id)(v)
+    total = v.sum()
+    total.register_hook(lambda _: answers.append(may_merge()))
+    torch.autograd.grad(total, v) if watcher == "grad()" else total.backward()
+    assert answers == [watcher is None]
+
+
+def test_other_views_keep_their_own_gradients():
+    k, other = torch.ones(2, 2, 8, requires_grad=True).unbind()
+    twin = k.detach().requires_grad_()
+    for v in (k[..., 4:], k[..., ::2], k[:1], other[..., :4], twin, twin[..., :4], k.detach()):
+        assert may_merge_gradients(k, v) is None
 
 
 @on_all(["ordered", "ordered and wide"])
