@@ -79,7 +79,7 @@ def main():
     kinds = [(runs.BY_KEYS, 80, 2), (runs.BY_QUERIES, 4, 20)]
     listing = [(make(*sizes), backward) for make in runs.CALLS.values() for backward, *sizes in kinds]
     for arguments, backward in [*listing, *runs.wild_calls()][index::count]:
-        with pin("runs/forward"), pin(runs.FORWARD), pin(backward):
+        with pin(runs.FORWARD), pin(backward):
             run(arguments, options.backend)
     pins.enter_context(any_prefix_shared())
     made = [make() for cases in (wide.LATENT, wide.PREFIXED, wide.TRAINING) for make in cases.values()]

@@ -13,7 +13,7 @@ from . import decode, eight_bit, strips
 from .head_dims import WIDEST_HEAD, widest
 from .lists import ListBackward
 from .runs.backward import RunBackwardByKeys, RunBackwardByQueries
-from .runs.forward import MmaRunForward, Sm90RunForward
+from .runs.forward import RunForward
 from .runs.unions import tile_queries
 from .short.backward import ShortBackward, ShortBackwardByKeys
 from .short.blocks import LENGTHS, padded_length
@@ -197,8 +197,7 @@ FORWARD = Ranking(
         Sm90Forward: _sm90_forward,
         decode.Decode: _decode,
         Sm80Forward: _rereads_prefix,
-        Sm90RunForward: _shared_runs,
-        MmaRunForward: _shared_runs,
+        RunForward: _shared_runs,
         WideWgmma: _wide_wgmma,
         WideMma: None,
     }

@@ -263,7 +263,7 @@ struct UniteArguments {
   Unions unions;
 };
 
-// runs/forward.cu and sm90/forward_runs.cu
+// sm90/forward_runs.cu
 struct RunForwardArguments {
   Params params;
   Outputs outputs;

@@ -1,17 +1,16 @@
 // The forward pass for runs on Hopper, in which neighbouring queries share the union of theirs.
 //
 // Tiling: a work tile has kTileQueries queries, 64 of their rows to a consumer warpgroup, and walks over
-// their union (attention/union_forward.cuh). A consumer skips a tile of which its rows see nothing, and so
-// does a warp's softmax. So queries that agree on nothing cost about what they would if each gathered its own
-// keys. Waits: the producer warpgroup copies rows with cp.async into the rings of K and V, and waits only for
-// empty buffers. The consumers wait for full ones, and never for each other.
-#include "attention/union_forward.cuh"
+// their union (attention/run_union.cuh). A consumer skips a tile of which its rows see nothing, and so does a
+// warp's softmax. So queries that agree on nothing cost about what they would if each gathered its own keys.
+// Waits: the producer warpgroup copies rows with cp.async into the rings of K and V, and waits only for empty
+// buffers. The consumers wait for full ones, and never for each other.
+#include "sm90/forward_runs.cuh"
 #include "sm90/pipeline.cuh"
 
 namespace ad {
 
 constexpr bool kHoldsQueries = HOLDS_QUERIES;  // Whether Q is in registers, which spares shared memory.
-constexpr bool kOverlaps = OVERLAPS;
 static_assert(kTileQueries * kGroup <= kConsumers * kWarpgroupRows);
 
 struct Shared {
@@ -120,6 +119,7 @@ class Consumer {
     return shared_.visibility().is_seen_by({group_ * kWarpgroupRows, (group_ + 1) * kWarpgroupRows});
   }
 
+  // While it wants one tile after another, each tile's softmax overlaps the P V of the tile before.
   DEVICE void walk(int keys) {
     const auto has_more = [&] { return __any_sync(kAllLanes, keys > 0); };
     while (has_more()) {
@@ -132,7 +132,7 @@ class Consumer {
       }
       Weights weights;
       attend<false>(weights);
-      for (; kOverlaps && has_more() && wants_next_tile(); keys -= kTileKeys) attend<true>(weights);
+      for (; has_more() && wants_next_tile(); keys -= kTileKeys) attend<true>(weights);
       shared_.v_ring.wait_full();
       fence_proxy_async();
       start_values(weights);

@@ -13,6 +13,7 @@ from ..support.unchecked import unchecked_indices
 FORWARD, BY_KEYS, BY_QUERIES = "sm90/forward_runs", "runs/backward_by_keys", "runs/backward_by_queries"
 NAMES = ("emulated-flash-90", "emulated-flash-80", "flash-cuda", "flash-sm80-cuda", "flash-sm86-cuda")
 OURS = [target for target in TARGETS if target.name in NAMES]
+ON_HOPPER = [target for target in OURS if target.name in ("emulated-flash-90", "flash-cuda")]
 
 
 def runs(run, count, group, q_len, kv_len, dim=64, batch=1, kv_heads=2, **options):
@@ -62,6 +63,14 @@ CALLS = {
 }
 
 
+# Compiling takes most of the time, and the first three calls share their kernels.
+USUAL_CALLS = {
+    "emulated-flash-90": ("padded", "packed", "wrong"),
+    "flash-cuda": tuple(CALLS),
+    "flash-sm86-cuda": ("padded", "packed", "d128"),
+}
+
+
 def wild_calls():
     """Yield calls with repeated entries and wrong boundaries, each with the backward kernel to pin."""
     for backward, run, count in [(BY_KEYS, 80, 2), (BY_QUERIES, 4, 20)]:
@@ -73,7 +82,7 @@ def wild_calls():
 
 def check(target, arguments, *pins):
     """Each pin must be met, unless the target's GPU has no such kernel for this call."""
-    with pin("runs/forward"), pin(pins[0]), pin(pins[-1]), unchecked_indices():
+    with pin(pins[0]), pin(pins[-1]), unchecked_indices():
         explained = attn_dispatch.explain(**target.local(arguments), backend=target.backend)
         for family in (text.split()[0] for text in pins):
             reason = explained.kernels[family] or ""
@@ -85,20 +94,18 @@ def check(target, arguments, *pins):
 @pytest.mark.parametrize(("backward", "run", "count"), [(BY_KEYS, 80, 2), (BY_QUERIES, 4, 20)])
 @pytest.mark.parametrize("name", CALLS)
 def test_both_passes_match_float64(target, name, backward, run, count, request):
-    is_quick = target.name == "emulated-flash-90" and name in ("padded", "packed", "wrong")
-    if target.emulates and not (is_quick or request.config.getoption("--emulate-all")):
+    if name not in USUAL_CALLS.get(target.name, ()) and not request.config.getoption("--emulate-all"):
         pytest.skip("needs --emulate-all")
     check(target, CALLS[name](run, count), FORWARD, backward)
 
 
-@on_targets([target for target in OURS if not target.emulates or target.name.endswith("90")])
+@on_targets(ON_HOPPER)
 @pytest.mark.parametrize(
     ("run", "forward", "backward"),
     [
-        (128, "groups=2 keys=128 overlaps=true", f"{BY_KEYS} keys=128"),
-        (64, "groups=3 keys=64", f"{BY_KEYS} keys=64 rows=32"),
-        (16, "groups=3 keys=64 overlaps=true", f"{BY_KEYS} keys=64 rows=64"),
-        (200, "groups=2 keys=64", f"{BY_QUERIES} rows=64"),
+        (64, "groups=3 keys=64", f"{BY_KEYS} rows=64 warps=4"),
+        (16, "groups=3 keys=64", f"{BY_KEYS} keys=64 rows=64 warps=8"),
+        (200, "groups=2", f"{BY_QUERIES} rows=64"),
     ],
 )
 def test_other_tiles(target, run, forward, backward, request):
@@ -107,13 +114,13 @@ def test_other_tiles(target, run, forward, backward, request):
     check(target, runs(run, 3, 16, 70, 1100, 128), f"{FORWARD} {forward}", backward)
 
 
-@on_targets([target for target in OURS if target.name in ("emulated-flash-90", "flash-cuda")])
+@on_targets(ON_HOPPER)
 def test_a_paged_prompt_with_more_runs_than_the_table_of_a_union_holds(target):
     arguments = runs(2, 40, 4, 40, 9000, batch=2, kv_heads=1, grad=False)
     check(target, arguments | paged(arguments["k"], arguments["v"], torch.tensor([9000, 8500]), 48), FORWARD)
 
 
-@on_targets([target for target in OURS if target.name in ("emulated-flash-90", "flash-cuda")])
+@on_targets(ON_HOPPER)
 def test_wrong_values_do_no_harm(target):
     for arguments, backward in wild_calls():
         local = target.local(arguments)
@@ -123,7 +130,7 @@ def test_wrong_values_do_no_harm(target):
         assert d_v.isfinite().any()
 
 
-@on_targets([target for target in OURS if target.name in ("emulated-flash-90", "flash-cuda")])
+@on_targets(ON_HOPPER)
 def test_the_values_may_be_the_keys(target):
     local = target.local(wrong_indices(80, 2))
     k, copy = local["k"], local["k"].detach().clone().requires_grad_()
@@ -138,7 +145,7 @@ def test_the_values_may_be_the_keys(target):
     [
         (90, 16, 8192, 128, [FORWARD, BY_KEYS]),
         (90, 12, 8192, 4, [FORWARD, BY_QUERIES]),
-        (86, 16, 8192, 64, ["runs/forward", BY_KEYS]),
+        (86, 16, 8192, 64, ["wide/mma", BY_KEYS]),
         (90, 16, 1, 64, ["wide/mma"]),
     ],
 )

@@ -21,7 +21,6 @@ from ...kernels.occupancy import (
 from ...kernels.params import (
     DTYPE_CODES,
     MAX_BLOCKS,
-    NO_SCORES,
     address,
     ceil_div,
     list_packer,
@@ -39,6 +38,7 @@ _SECTION_BYTES = 16 * MIB
 # Adding a tile's dK and dV to their sums costs as much as twice as many rows do. So sections are long enough
 # for the average tile to have the first number of rows, and a block takes from the second to the third.
 _ROWS_OF_TILE, _LEAST_SLICE_ROWS, _MOST_SLICE_ROWS = 512, 256, 4096
+_WAVES = 4  # Of blocks, in a small call.
 
 
 class StepTile(NamedTuple):
@@ -106,7 +106,7 @@ class _RunBackward(Backward):
             ("BLOCKS_PER_SM", _RESIDENT_WARPS // tile.warps),
         )
         self.variants = {
-            "prepare": self._layout.variants(shared)["prepare"],
+            "prepare": self._layout.variants((*shared, ("INDEX_BLOCK", 1)))["prepare"],
             "backward": Variant(f"{self.name}.cu", 32 * tile.warps, size, defines, arch_specific=tile.wgmma),
             "finish": Variant("runs/finish.cu", _THREADS, 0, (("DTYPE", DTYPE_CODES[call.dtype]),)),
         }
@@ -208,17 +208,19 @@ class RunBackwardByKeys(_RunBackward):
             filling = _ROWS_OF_TILE * ceil_div(call.kv_len, tile.keys) // rows_of_query
             wanted = min(max(_SECTION_BYTES // (call.group * row), filling), 2 * queries)
             section = 1 << wanted.bit_length() - 1
-            rows = batch * call.kv_heads * queries * rows_of_query // (4 * call.device.multiprocessors)
+            # The blocks that run at one time should share one section. Twice that costs up to 30% (H100).
+            blocks = call.device.multiprocessors * _RESIDENT_WARPS // tile.warps
+            rows = min(section, ceil_div(batch * call.kv_heads * queries, _WAVES)) * rows_of_query // blocks
             pairs = min(max(rows, _LEAST_SLICE_ROWS), _MOST_SLICE_ROWS) // tile.rows * tile.rows // call.group
-            for sections in (section, 2 * section, section // 2 or 1):
+            for times in (1, 2):
                 yield from (
-                    KernelConfig(cls.name, tile, Slicing(sections, n)) for n in (pairs, pairs // 2, 2 * pairs)
+                    KernelConfig(cls.name, tile, Slicing(times * section, n)) for n in (pairs, 2 * pairs)
                 )
 
     def __init__(self, call: Call, t: Tensors, config: KernelConfig) -> None:
         _, tile, split = config
         self.lay_out(call, t, tile, ())
-        defines = (*variant_defines(call, t), *NO_SCORES, ("BLOCK_KEYS", tile.keys))
+        defines = (*unions.list_defines(call, t), ("BLOCK_KEYS", tile.keys))
         self.variants["label"] = Variant("runs/label.cu", _THREADS, 0, defines)
         self._pairs_of_token, self._slice = call.kv_heads * _pairs_of_list(call, t, tile.keys), split.slice
         self._pack_pairs = abi.packer(

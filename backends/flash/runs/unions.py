@@ -43,6 +43,12 @@ def tile_queries(call: Call, rows: int) -> int:
     return min(rows // call.group, _MOST_QUERIES)
 
 
+def list_defines(call: Call, t: Tensors) -> Defines:
+    """Return the macros of a kernel that reads only the lists, so that calls with any q, k and v share it."""
+    unused = ((name, 0) for name in ("DTYPE", "KV_DTYPE", "HEAD_DIM", "VALUE_DIM", "PAGED"))
+    return (*variant_defines(call, t), *NO_SCORES, *unused)
+
+
 class Unions:
     def __init__(self, call: Call, t: Tensors, rows: int) -> None:
         assert t.kv_indices is not None
@@ -57,7 +63,7 @@ class Unions:
         self._pack = abi.packer("Unions", capacity=capacity, schedule=schedule.packed)
         self._pack_lists = list_packer(t.kv_indices)
         self.defines: Defines = (("TILE_QUERIES", queries), ("GROUP", call.group))
-        defines = (*variant_defines(call, t), *NO_SCORES, ("TILE_QUERIES", queries), ("WINDOW", _WINDOW))
+        defines = (*list_defines(call, t), ("TILE_QUERIES", queries), ("WINDOW", _WINDOW))
         self.variant = Variant("runs/unite.cu", _THREADS, 4 * (_WINDOW + _THREADS // 32), defines)
 
     def run(self, loaded: Kernels, name: str, t: Tensors, params: bytes) -> tuple[Tensor, bytes]:

@@ -1,7 +1,7 @@
-// What the forward kernels that walk over a union of runs share: the gather, the softmax and the epilogue.
+// The gather, the masks and the epilogue of forward_runs.cu.
 //
-// Their rows are kTileQueries queries, each with all the heads of its GQA group. A tile of keys comes with a
-// bit for each query and key.
+// A work tile's rows are kTileQueries queries, each with all the heads of its GQA group. A tile of keys comes
+// with a bit for each query and key.
 #pragma once
 
 #include "arch/wgmma.cuh"
@@ -14,8 +14,7 @@ namespace ad {
 
 constexpr int kGroup = GROUP, kTileKeys = TILE_KEYS, kStages = STAGES;
 constexpr int kDepth = round_up(kHeadDim, Mma::kDepth), kValueDepth = round_up(kValueDim, Mma::kDepth);
-// The block's first warps copy the keys.
-constexpr int kCopierWarps = COPIER_WARPS, kWarpKeys = kTileKeys / kCopierWarps;
+constexpr int kCopierWarps = kWarpgroupThreads / kWarpSize, kWarpKeys = kTileKeys / kCopierWarps;
 static_assert(!kQuantized);
 
 using Scores = Accumulator<Mma::kRows, kTileKeys>;
@@ -25,7 +24,7 @@ using KeyBits = Vector<u32, kTileKeys / 32>;
 
 // Which queries see which keys of a tile. Each warp that copies writes the part for its own keys.
 struct alignas(16) Visibility {
-  using WarpBits = Either<kWarpKeys == 32, u32, Either<kWarpKeys == 16, u16, u8>>;
+  using WarpBits = Either<kWarpKeys == 32, u32, u16>;
   static_assert(sizeof(WarpBits) * 8 == kWarpKeys);
 
   u32 queries[kCopierWarps];  // A bit for each query that sees any of a warp's keys.
@@ -109,7 +108,7 @@ struct SeenKeys {
   DEVICE bool any() const { return __any_sync(kAllLanes, has_word_other_than(0)); }
   DEVICE bool all() const { return !__any_sync(kAllLanes, has_word_other_than(~0u)); }
 
-  // Turns q.k into the scores. No option of these kernels depends on a score's head or position.
+  // Turns q.k into the scores. No option of this kernel depends on a score's head or position.
   DEVICE void apply(const Params& p, Scores& scores) const {
     const Sequence anywhere = {};
     const ScoreMod<> mod(p, anywhere, 0);
