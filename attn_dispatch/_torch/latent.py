@@ -33,7 +33,7 @@ def may_merge_gradients(k: Tensor, v: Tensor) -> Callable[[], bool] | None:
 
 
 def _is_first_columns(k: Tensor, v: Tensor) -> bool:
-    if v.grad_fn is None or v.grad_fn.name() != "SliceBackward0":
+    if v.grad_fn is None or v.grad_fn.name() not in ("SliceBackward0", "AliasBackward0"):
         return False
     source, output = v.grad_fn.next_functions[0]
     is_of_k = getattr(source, "variable", None) is k or (source is k.grad_fn and output == k.output_nr)

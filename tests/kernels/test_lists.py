@@ -88,6 +88,7 @@ def test_other_views_keep_their_own_gradients():
     twin = k.detach().requires_grad_()
     for v in (k[..., 4:], k[..., ::2], k[:1], other[..., :4], twin, twin[..., :4], k.detach()):
         assert may_merge_gradients(k, v) is None
+    assert may_merge_gradients(k, k[..., :8]) is not None
 
 
 @on_all(["ordered", "ordered and wide"])
