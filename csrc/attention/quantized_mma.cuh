@@ -13,7 +13,7 @@ namespace ad {
 template <bool kOdd>
 DEVICE u32 dequantize_pair(u32 bytes) {
   constexpr bool kHalf = kSame<Element, Half>;
-  constexpr u32 kBoth = 0x00010001u;
+  [[maybe_unused]] constexpr u32 kBoth = 0x00010001u;
   if constexpr (kSame<KvElement, i8>) {
     const u32 low = kOdd ? bytes >> 8 : bytes;
     if constexpr (kHalf) {

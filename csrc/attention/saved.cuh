@@ -14,7 +14,8 @@ namespace ad {
 constexpr int kStatisticsPlanes = 2;
 
 // float16 drops 13 bits of a float32, and bfloat16 drops 16. The residual is the top eight of those. Read as
-// a signed number, it is the distance from the rounded value, whichever way that was rounded.
+// a signed number, it is the distance from the rounded value, whichever way that was rounded. Only an exact
+// tie that was rounded towards zero comes back wrong, by one unit in the output's last place.
 constexpr int kResidualShift = kSame<Element, Half> ? 5 : 8;
 
 // The residuals of four values, from the lowest byte up.
@@ -82,26 +83,31 @@ class SavedRows {
   template <bool kAligned = true, class Output>
   DEVICE void save_residuals(const Output& output, int first_row, int rows, int first_column = 0) const {
     if (planes() == 0) return;
-    const typename Output::Lane lane;
 #pragma unroll
     for (int r = 0; r < Output::kLaneRows; ++r) {
-      const int row = lane.row + Output::row_step(r);
-      const auto at = [&](int c) { return c < Output::kLaneColumns ? output.at(r, c) : 0; };
-      const auto gather = [&](int c) { return residuals_of(at(c), at(c + 4), at(c + 8), at(c + 12)); };
+      const int row = typename Output::Lane().row + Output::row_step(r);
+      save_lane_row<kAligned>(output, r, first_row + row, first_column, row < rows ? Output::kColumns : 0);
+    }
+  }
+
+  // The same for the first `columns` columns of each lane's row r. The whole warp calls it.
+  template <bool kAligned = true, class Output>
+  DEVICE void save_lane_row(const Output& output, int r, int row, int first_column, int columns) const {
+    const typename Output::Lane lane;
+    const auto at = [&](int c) { return c < Output::kLaneColumns ? output.at(r, c) : 0; };
+    const auto gather = [&](int c) { return residuals_of(at(c), at(c + 4), at(c + 8), at(c + 12)); };
 #pragma unroll
-      for (int c = 0; c < Output::kLaneColumns; c += 16) {
-        const auto store = [&](int plane, u32 first, u32 second) {
-          const Vector<u32, 2> words = {{transpose_bytes(first), transpose_bytes(second)}};
-          u32* own = nibbles(plane, first_row + row) + first_column / 8 + c / 2 + lane.column;
-          if (row >= rows || 4 * c + 8 * lane.column >= Output::kColumns) return;
-          if constexpr (kAligned) *reinterpret_cast<Vector<u32, 2>*>(own) = words;
-          if constexpr (!kAligned) own[0] = words.at[0], own[1] = words.at[1];
-        };
-        const Nibbles a = Nibbles::of(gather(c), gather(c + 1)),
-                      b = Nibbles::of(gather(c + 2), gather(c + 3));
-        store(0, a.upper, b.upper);
-        if (planes() > 1) store(1, a.lower, b.lower);
-      }
+    for (int c = 0; c < Output::kLaneColumns; c += 16) {
+      const auto store = [&](int plane, u32 first, u32 second) {
+        const Vector<u32, 2> words = {{transpose_bytes(first), transpose_bytes(second)}};
+        u32* own = nibbles(plane, row) + first_column / 8 + c / 2 + lane.column;
+        if (4 * c + 8 * lane.column >= columns) return;
+        if constexpr (kAligned) *reinterpret_cast<Vector<u32, 2>*>(own) = words;
+        if constexpr (!kAligned) own[0] = words.at[0], own[1] = words.at[1];
+      };
+      const Nibbles a = Nibbles::of(gather(c), gather(c + 1)), b = Nibbles::of(gather(c + 2), gather(c + 3));
+      store(0, a.upper, b.upper);
+      if (planes() > 1) store(1, a.lower, b.lower);
     }
   }
 

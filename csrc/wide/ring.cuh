@@ -46,9 +46,7 @@ class RingFiller {
   DEVICE explicit RingFiller(const WorkTile& work)
       : work_(work), p_(work.args.params), seen_(work.seen()), first_(work.start()) {
     if constexpr (kListed) {
-      const ScoreStrides& s = work.lists->strides;
-      list_ = work.sequence.batch * s.batch + work.kv_head * s.head +
-              (work.sequence.q_first + work.query(0)) * s.query;
+      list_ = work.list_start(work.query(0));
       read_entry(first_);
     }
     look_ahead();

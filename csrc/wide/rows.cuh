@@ -137,6 +137,15 @@ DEVICE void each_pair(const Output& output, int r, int first_column, float facto
   }
 }
 
+// Saves an unsplit row's statistics, and returns the factor that turns its sums into its output.
+DEVICE float finish_row(const WorkTile& work, const WorkRow& row, const RowResult& result, int first_column) {
+  const Params& p = work.args.params;
+  const RowTotals totals = result.softmax.finish(p.problem, load_sink(p, row.head), result.excess);
+  if (row.exists && first_column == 0 && lane_column() == 0)
+    totals.save(work.args.outputs, p.problem, row.sequence.batch, row.head, row.sequence.q_first + row.query);
+  return totals.normalizer * result.unit;
+}
+
 // The epilogue. It writes a warp's slice of the output, or saves it for the combine kernel.
 template <class Output>
 DEVICE void store_output(const WorkTile& work, const LaneResults& results, const Output& output,
@@ -151,20 +160,17 @@ DEVICE void store_output(const WorkTile& work, const LaneResults& results, const
     if (!row.exists) continue;
     if (work.is_unsplit) {
       const Sequence& sequence = row.sequence;
-      const RowResult& result = results.at[r];
-      const RowTotals totals = result.softmax.finish(s, load_sink(args.params, row.head), result.excess);
+      const float factor = finish_row(work, row, results.at[r], first_column);
       const int token = sequence.q_first + row.query;
-      if (saves_softmax) totals.save(args.outputs, s, sequence.batch, row.head, token);
       Element* out = sequence.q_rows<Element>(args.outputs.out, args.outputs.strides, row.head)[row.query];
-      each_pair(output, r, first_column, totals.normalizer * result.unit,
-                [&](int column, float left, float right) {
-                  *reinterpret_cast<u32*>(out + column) = pack<Element>(left, right);
-                });
+      each_pair(output, r, first_column, factor, [&](int column, float left, float right) {
+        *reinterpret_cast<u32*>(out + column) = pack<Element>(left, right);
+      });
       if (!args.outputs.saved.nibble_planes) continue;
       const SavedRows saved(args.outputs.saved, s, sequence.batch, row.head);
-      each_pair(
-          output, r, first_column, totals.normalizer * result.unit,
-          [&](int column, float left, float right) { saved.save_residuals(token, column, left, right); });
+      each_pair(output, r, first_column, factor, [&](int column, float left, float right) {
+        saved.save_residuals(token, column, left, right);
+      });
     } else {
       const RowResult result = results.at[r].exact();
       if (saves_softmax) *partial_softmax(args.split, work.workspace_index(row)) = result.softmax;

@@ -63,6 +63,53 @@ DEVICE void start_values(Output& output, Weights& weights, const Stage& stage, i
   start_product<kTileKeys>(output, weights, by_depth(stage.v(), first_column), true);
 }
 
+// The output's rows for one warp, from one of their columns on.
+struct OutputRows {
+  const WorkTile& work;
+  int first_column;
+
+  DEVICE Element* operator[](int index) const {
+    const WorkRow row = work.row(warp_row() + index);
+    const Outputs& outputs = work.args.outputs;
+    return row.sequence.q_rows<Element>(outputs.out, outputs.strides, row.head)[row.query] + first_column;
+  }
+};
+
+// As store_output(), with 16-byte stores. Nothing overlaps the epilogue, since an SM holds one block.
+DEVICE void store_half(const WorkTile& work, const LaneResults& results, Output& output, int first_column) {
+  if (!work.is_unsplit) return store_output(work, results, output, warp_row(), first_column);
+  if (work.is_last) pdl_launch_dependents();
+  Factors factors;
+#pragma unroll
+  for (int r = 0; r < Scores::kLaneRows; ++r)
+    factors.at[r] = finish_row(work, work.row(warp_row() + lane_row(r)), results.at[r], first_column);
+  output.scale_rows(factors.at);
+  const int columns = lesser(kValueDim - first_column, kHalfColumns);
+  store_scaled_rows(output, {1, 1}, OutputRows{work, first_column}, work.rows() - warp_row(), columns);
+  if (!work.args.outputs.saved.nibble_planes) return;
+#pragma unroll
+  for (int r = 0; r < Scores::kLaneRows; ++r) {
+    const WorkRow row = work.row(warp_row() + lane_row(r));
+    const SavedRows saved(work.args.outputs.saved, work.args.params.problem, row.sequence.batch, row.head);
+    saved.save_lane_row(output, r, row.sequence.q_first + row.query, first_column, row.exists ? columns : 0);
+  }
+}
+
+// Brings Q and the start of the list to the L2 cache for the block that starts one wave after this one.
+DEVICE void prefetch_next_query(const WorkTile& work) {
+  const Params& p = work.args.params;
+  constexpr int kWaveBlocks = 132;  // An H100's SMs. With fewer, the data comes a little early.
+  const WorkRow row = work.row(group_thread() / 2);
+  const int query = row.query - kWaveBlocks / ceil_div(p.problem.group, kRows);
+  if (query < 0) return;
+  const Element* start = row.sequence.q_rows<const Element>(p.in.q, p.problem.q, row.head)[query];
+  for (int column = group_thread() % 2 * kLineValues; column < kHeadDim; column += 2 * kLineValues)
+    prefetch_to_l2(start + column);
+  const KeyLists& lists = *work.lists;
+  const i64 entry = work.list_start(query) + lesser(group_thread(), lists.length - 1) * lists.strides.key;
+  prefetch_to_l2(static_cast<const u32*>(lists.indices) + (lists.dtype == kInt64 ? 2 * entry : entry));
+}
+
 DEVICE void run_scorer(const WorkTile& work) {
   load_queries(work);
   RowWeights softmax(work, warp_row());
@@ -101,7 +148,7 @@ DEVICE void run_scorer(const WorkTile& work) {
   sync_named(kLanded, kThreads);
   hand_over().results[group_thread()] = results;
   arrive_named(kHandedOver, kThreads);
-  store_output(work, results, output, warp_row(), 0);
+  store_half(work, results, output, 0);
 }
 
 // Tells the scorer that the next tile, if any, has landed, and that the hand-over has been read.
@@ -124,6 +171,7 @@ DEVICE void run_copier(const WorkTile& work) {
   for (int first = work.start(); first < work.walk.end; first += kTileKeys, stage = stage.next()) {
     if constexpr (kListed) filler.prefetch();
     filler.locate();
+    if (kListed && u32(work.walk.end - first - 1) / kTileKeys == 1) prefetch_next_query(work);
     sync_named(kHandedOver, kThreads);
     const Factors factors = hand_over().factors[group_thread()];
     Weights weights;
@@ -143,7 +191,7 @@ DEVICE void run_copier(const WorkTile& work) {
 
   sync_named(kHandedOver, kThreads);
   const LaneResults results = hand_over().results[group_thread()];
-  store_output(work, results, output, warp_row(), kHalfColumns);
+  store_half(work, results, output, kHalfColumns);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) wide_wgmma(const WideArguments args) {

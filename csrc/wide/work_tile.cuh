@@ -44,6 +44,12 @@ struct WorkTile {
     return walk.empty() ? walk.end : walk.begin - u32(walk.begin - origin) % kTileKeys;
   }
 
+  // Where a query's list begins in kv_indices.
+  DEVICE i64 list_start(int query) const {
+    const ScoreStrides& s = lists->strides;
+    return sequence.batch * s.batch + kv_head * s.head + (sequence.q_first + query) * s.query;
+  }
+
   // A row past the tile's last repeats the first one.
   DEVICE WorkRow row(int index) const {
     const Params& p = args.params;

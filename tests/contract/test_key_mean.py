@@ -13,10 +13,11 @@ import torch
 from attn_dispatch._contract.reference import reference, run
 from attn_dispatch._execution.gather import gather
 from attn_dispatch._execution.route_cache import find_route
+from attn_dispatch._selection.pins import pin
 from attn_dispatch._selection.settings import active_number
 
 from ..support.cases import BF16, F16, F64, packed, qkv, randn
-from ..support.targets import TARGETS, moved, on_targets
+from ..support.targets import TARGETS, emulated, moved, on_targets
 
 CAUSAL = {"causal": True}
 
@@ -181,3 +182,18 @@ def test_the_saved_bits_undo_the_outputs_rounding(target, kv_len, dim, dtype, ga
     out, _, saved, _ = route.run(tensors)
     exact = v.detach().double().mean(2, keepdim=True)
     assert gain * (route.own_plan.unrounded(out, saved) - exact).norm() < (out - exact).norm()
+
+
+@on_targets([emulated("flash", 90), *(t for t in TARGETS if t.name == "flash-cuda")])
+@pytest.mark.parametrize("dim", [264, 512])
+def test_so_do_those_of_wide_heads_with_lists(target, dim):
+    arguments, keys = qkv(1, 40, 3, 90, dim, kv_heads=1), torch.randperm(90)[:70]
+    arguments["q"].detach().zero_()
+    q, k, v, lists = target.require(biased(arguments) | {"kv_indices": keys.repeat(1, 1, 3, 1)}).values()
+    with pin("wide/wgmma num_splits=1"):
+        tensors, options = gather(q, k, v, {"backend": target.backend, "kv_indices": lists})
+        route = find_route(tensors, options, active_number())
+        out, _, saved, _ = route.run(tensors)
+    exact = v.detach()[:, :, keys].double().mean(2, keepdim=True)
+    no_tie = (exact * 64 % 1 - 0.5).abs() > 1e-4  # The outputs lie between 2 and 4.
+    assert 10 * ((route.own_plan.unrounded(out, saved) - exact) * no_tie).norm() < (out - exact).norm()
