@@ -249,7 +249,8 @@ def write_tokens(t: Append, rows: Tensor, positions: Tensor, fits: Tensor) -> No
     places = existing.flatten()[tokens], slice(None), positions.flatten()[tokens] % t.k_cache.shape[2]
 
     def put(target: Tensor, values: Tensor) -> None:
-        target[places] = torch.where(any_real, values.to(target.dtype), target[places])
+        chosen = torch.where(any_real, _indexable(values.to(target.dtype)), _indexable(target)[places])
+        target[places] = chosen.view(target.dtype)
 
     k, k_scale = _as_stored(t.k.transpose(1, 2).flatten(0, 1)[tokens], t.k_cache, t.k_scale, places)
     v, v_scale = _as_stored(t.v.transpose(1, 2).flatten(0, 1)[tokens], t.v_cache, t.v_scale, places)
@@ -258,11 +259,16 @@ def write_tokens(t: Append, rows: Tensor, positions: Tensor, fits: Tensor) -> No
     put(t.v_cache, v)
     put(t.k_cache, k)
     if t.k_scale is not None and t.v_scale is not None and k_scale is not None and v_scale is not None:
-        kept = (t.v_cache[places].to(v_scale.dtype) == v.to(v_scale.dtype)).all(-1, keepdim=True)
+        kept = (_indexable(t.v_cache)[places] == _indexable(v)).all(-1, keepdim=True)
         v_scale = torch.where(kept, v_scale, k_scale)
     for scales, values in ((t.v_scale, v_scale), (t.k_scale, k_scale)):
         if scales is not None and values is not None:
             put(scales, values)
+
+
+def _indexable(x: Tensor) -> Tensor:
+    """torch 2.6 can't index float8 on the CPU."""
+    return x.view(torch.int8) if x.itemsize == 1 else x
 
 
 def _as_stored(

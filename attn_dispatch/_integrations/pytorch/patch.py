@@ -192,8 +192,8 @@ def _for_jagged(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def _fast_path_is_enabled() -> bool:
     """Turn the fast path off in a patched model's graph, where it would run outside the model's scope."""
-    # TorchScript skips this branch, which it could not compile.
-    if not torch.jit.is_scripting():  # type: ignore[attr-defined, unused-ignore]
+    # TorchScript skips this branch, which it could not compile. It also can't parse a list of mypy's codes.
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
         in_models_graph = is_dynamo_compiling() and scope.model is not None
         return torch.backends.mha._is_fastpath_enabled and not in_models_graph
     return True
