@@ -25,12 +25,15 @@ from ..kernels.params import (
     variant_defines,
 )
 from ..kernels.schedule import MIB, key_schedule, query_tiles
+from .head_dims import WIDEST_HEAD, widest
 from .wide.divisions import DIVISIONS
 from .wide.forward import is_latent, may_be_latent
 
 _WARPS, _WARP_ROWS, _WGMMA_ROWS = 8, 16, 64
 _ITEM_HEADS = (16, 32, 64, 128)
-_ITEM_ROWS = {False: 128, True: 256}  # The most heads times queries in an item, without and with wgmma.
+# The most heads times queries in an item. Wide heads on wgmma take twice as many, unless dK and dV are merged.
+# On an H100, 128 heads of 576 take 18.5 ms with two queries and 20.4 with one, but merged 17.0 and 15.6.
+_ITEM_ROWS = 128
 _MOST_SHARED_KEYS = 2**16 - 64  # Where an item has several queries, a position in a list has 16 bits.
 _SLICE_COLUMNS = 144, 128  # The most of Q and of dO that a warp holds in registers.
 _RINGS = [(32, 3), (32, 2), (16, 3), (16, 2)]  # A tile's keys, and the stages. The first that fits is used.
@@ -85,7 +88,8 @@ def _item_queries(call: Call, t: Tensors, heads: int) -> list[int]:
     keys = listed_keys(call, t)
     if "deterministic" in call.features or keys > _MOST_SHARED_KEYS:
         return [1]
-    most, room = _ITEM_ROWS[_has_wgmma(call)] // heads, _WORKSPACE_BYTES // call.device.multiprocessors
+    most = _ITEM_ROWS * (2 if _has_wgmma(call) and widest(call) > WIDEST_HEAD else 1) // heads
+    room = _WORKSPACE_BYTES // call.device.multiprocessors
     counts = [most >> shift for shift in range(most.bit_length())]
     return sorted(counts, key=lambda n: max(n * keys * sum(_entry_words(n, heads)) * FLOAT_BYTES, room))
 
@@ -125,6 +129,8 @@ class ListBackward(Backward):
         if may_be_latent(call):
             apart = next(_tiles(call, tile.queries, tile.heads, False))
             self._tiles = {"latent_gradients": tile, "gradients": apart}
+            if tile.queries * tile.heads > _ITEM_ROWS:
+                self._tiles["merged_gradients"] = next(_tiles(call, tile.queries // 2, tile.heads, True))
 
         shared = (*variant_defines(call, t), ("BLOCK_QUERIES", _PREPARED_QUERIES))
         self.variants = {"prepare": self._layout.variants(shared)["prepare"]}
@@ -141,9 +147,9 @@ class ListBackward(Backward):
                 "TILE_KEYS": tile.keys,
                 "STAGES": tile.stages,
                 "ORDERED": self._ordered,
-                "LATENT": name == "latent_gradients",
-                "BULK": False,
-                "EARLY_ROWS": 256,
+                "LATENT": name != "gradients",
+                "MAY_MERGE": name != "latent_gradients" or "merged_gradients" not in self._tiles,
+                "MAY_KEEP_APART": name != "merged_gradients",
                 "LISTED": True,
                 "WORK_DIVISION": [*DIVISIONS].index("tiles"),
                 "FIXED_SPLIT_KEYS": 0,
@@ -174,6 +180,8 @@ class ListBackward(Backward):
         sums = abi.KeySums(zeros.data_ptr(), width, merged)
 
         name = "latent_gradients" if latent else "gradients"
+        if latent and merged and "merged_gradients" in self._tiles:
+            name = "merged_gradients"
         tile = self._tiles[name]
         tiles, entries = query_tiles(call, tile.queries), round_up(self._keys, tile.keys)
         items = batch * heads * ceil_div(call.group, tile.heads) * tiles

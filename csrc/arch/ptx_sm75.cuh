@@ -38,6 +38,29 @@ DEVICE u32 movmatrix(u32 pair) {
   return pair;
 }
 
+// For data that passes through once, and should not push the rest out of the caches.
+DEVICE void store_once(Vector<u32, 2>* target, u32 first, u32 second) {
+  asm volatile("st.global.cs.v2.u32 [%0], {%1, %2};" ::"l"(target), "r"(first), "r"(second) : "memory");
+}
+
+// Likewise, for two or four words. They are zeros if not valid.
+template <int kWords>
+DEVICE Vector<u32, kWords> load_once(const Vector<u32, kWords>* source, bool valid) {
+  Vector<u32, kWords> x = {};
+  if constexpr (kWords == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(x.at[0]), "+r"(x.at[1]), "+r"(x.at[2]), "+r"(x.at[3])
+                 : "l"(source), "r"(int(valid))
+                 : "memory");
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.cs.v2.u32 {%0, %1}, [%2]; }"
+                 : "+r"(x.at[0]), "+r"(x.at[1])
+                 : "l"(source), "r"(int(valid))
+                 : "memory");
+  }
+  return x;
+}
+
 // Adds a (16 x 8) times b (8 x 8) to d, in float16.
 DEVICE void multiply_add_m16n8k8(float (&d)[4], u32 upper_a, u32 lower_a, u32 b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"

@@ -53,19 +53,6 @@ DEVICE void tma_load_bytes(u32 destination, const void* source, u32 bytes, u32 b
       : "memory");
 }
 
-// Starts adding floats in shared memory to global memory, atomically.
-DEVICE void tma_add(float* destination, u32 source, u32 bytes) {
-  asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(destination),
-      "r"(source), "r"(bytes)
-      : "memory");
-}
-
-// Waits until this thread's adds have read their sources.
-DEVICE void tma_wait_until_read() {
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
 DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
 // Makes this thread's writes to shared memory visible to wgmma and the TMA.

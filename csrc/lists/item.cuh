@@ -11,7 +11,8 @@
 namespace ad {
 
 constexpr bool kWgmma = WGMMA, kOrdered = ORDERED;
-constexpr bool kMayMerge = kLatent || kHeadDim == kValueDim;
+// Whether this kernel serves merged sums of dK and dV, separate ones, or both.
+constexpr bool kMayMerge = MAY_MERGE && (kLatent || kHeadDim == kValueDim), kMayKeepApart = MAY_KEEP_APART;
 constexpr int kItemHeads = ITEM_HEADS, kItemQueries = ITEM_QUERIES;
 // Both the depth of a product, and the rows that a warp holds of it.
 constexpr int kStep = Mma::kDepth;

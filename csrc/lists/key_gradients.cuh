@@ -11,7 +11,7 @@ namespace ad {
 constexpr int kItemRows = kItemQueries * kItemHeads;
 // The columns of a gradient that a warp computes at a time.
 using Piece = Accumulator<Mma::kRows, kPanelColumns>;
-using Writer = Either<BULK, BulkSumWriter, KeySumWriter<kOrdered>>;
+using Writer = KeySumWriter<kOrdered>;
 
 // One of the two products, for kColumns columns. There may be none.
 template <int kColumns>
@@ -40,14 +40,14 @@ class KeyProduct {
       const int query = n / Piece::kLaneRows;
       const Entry entry = positions[n % Piece::kLaneRows].at[query];
       listed_ |= u32(entry != kUnlisted) << n;
-      const WeightRow* row = own.weights(kind_, query) + (entry != kUnlisted ? entry : 0);
+      const Run* runs = reinterpret_cast<const Run*>(own.weights(kind_, query) + entry) + lane_index() % 4;
 #pragma unroll
-      for (int i = 0; i < kRuns; ++i)
-        loaded_[n][i] = reinterpret_cast<const Run*>(row)[4 * i + lane_index() % 4];
+      for (int i = 0; i < kRuns; ++i) loaded_[n][i] = load_once(runs + 4 * i, entry != kUnlisted);
     }
   }
 
-  // A query that does not list a key has weights of zero for it.
+  // A query that does not list a key has weights of zero for it. The loads give those too, but without this
+  // select the assembler moves each load's words into place at once, and so waits for the loads one by one.
   DEVICE void take_weights() {
 #pragma unroll
     for (int n = 0; kColumns > 0 && n < kLaneEntries; ++n) {
@@ -93,7 +93,7 @@ template <int kColumns, int kMerged>
 class KeyGradientSlice {
   static constexpr int kStride = kWarps * kStep;
   // Registers hold the next keys' weights beside the current ones, if there are no more than this.
-  static constexpr bool kLoadsEarly = (kMerged ? 2 : 1) * kItemRows <= EARLY_ROWS;
+  static constexpr bool kLoadsEarly = (kMerged ? 2 : 1) * kItemRows <= (kWgmma ? 256 : 128);
 
  public:
   DEVICE KeyGradientSlice(const Item& item, int keys, int kind, int first_column)
@@ -123,7 +123,6 @@ class KeyGradientSlice {
       if constexpr (kLoadsEarly) load_weights(first + kStride);
       add_pieces<0>(piece, first);
     }
-    writer_.finish();
     __syncthreads();
   }
 
@@ -183,7 +182,7 @@ template <int kWidth, int kMerged, int kFirst = 0>
 DEVICE void add_key_gradient(const Item& item, int keys, int kind) {
   constexpr bool kMerges = kMerged > kFirst;
   constexpr int kLeft = kWidth - kFirst, kPieces = ceil_div(kLeft, Piece::kColumns);
-  constexpr int kFitting = (SHARED_BYTES - Writer::kSharedBytes) / ((1 + kMerges) * kItemRows * kPanelPitch);
+  constexpr int kFitting = SHARED_BYTES / ((1 + kMerges) * kItemRows * kPanelPitch);
   constexpr int kColumns = lesser(ceil_div(kPieces, ceil_div(kPieces, kFitting)) * Piece::kColumns, kLeft);
   // Slices that are alike share their code.
   constexpr int kEnd = kFirst + greater(((kMerges ? kMerged : kWidth) - kFirst) / kColumns, 1) * kColumns;
@@ -197,12 +196,13 @@ DEVICE void add_key_gradient(const Item& item, int keys, int kind) {
 DEVICE void add_key_gradients(const Item& item, int keys) {
   if (keys == 0) return;
   if constexpr (kMayMerge) {
-    if (item.args.sums.merged) return add_key_gradient<kHeadDim, kValueDim>(item, keys, kScoreGradients);
+    if (!kMayKeepApart || item.args.sums.merged)
+      return add_key_gradient<kHeadDim, kValueDim>(item, keys, kScoreGradients);
   }
-  if constexpr (kHeadDim == kValueDim) {
+  if constexpr (kMayKeepApart && kHeadDim == kValueDim) {
 #pragma unroll 1
     for (int kind = 0; kind < kWeightKinds; ++kind) add_key_gradient<kHeadDim, 0>(item, keys, kind);
-  } else {
+  } else if constexpr (kMayKeepApart) {
     add_key_gradient<kValueDim, 0>(item, keys, kProbabilities);
     add_key_gradient<kHeadDim, 0>(item, keys, kScoreGradients);
   }

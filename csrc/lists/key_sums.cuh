@@ -4,7 +4,6 @@
 // Every 32 columns fill a cache line, in an order that lets eight lanes add to the line contiguously.
 #pragma once
 
-#include "arch/ptx_sm90.cuh"
 #include "arch/tiles.cuh"
 #include "attention/sequence.cuh"
 
@@ -28,10 +27,12 @@ DEVICE constexpr int place_of_column(int column) {
 
 // Adds a warp's products, which have a row for each of 16 keys. Quads swap half of their columns
 // in pairs, so that each pair holds whole lines of four rows. With kStores it overwrites the rows instead.
+//
+// An SM of an H100 adds about 16 bytes a clock. Bulk reductions through the TMA were no faster.
 template <bool kStores>
 class KeySumWriter {
  public:
-  static constexpr int kOwnRows = 4, kSharedBytes = 0;
+  static constexpr int kOwnRows = 4;
 
   // Which of the 16 keys this lane's n-th row is.
   static DEVICE int key(int n) { return (lane_row(n / 2) & ~1) + n % 2; }
@@ -68,8 +69,6 @@ class KeySumWriter {
     }
   }
 
-  DEVICE void finish() const {}
-
  private:
   static DEVICE void write(float* own, const float (&sums)[4]) {
 #pragma unroll
@@ -88,55 +87,6 @@ class KeySumWriter {
 
   float* rows_[kOwnRows];
   bool exists_[kOwnRows];
-};
-
-// The same through the TMA. Each warp stages its rows at the end of shared memory.
-class BulkSumWriter {
-  static constexpr int kPitch = 2 * kLineSums * sizeof(float), kWarpBytes = Mma::kRows * kPitch;
-
- public:
-  static constexpr int kOwnRows = 1, kSharedBytes = kWarps * kWarpBytes;
-
-  static DEVICE int key(int) { return lane_index() % Mma::kRows; }
-
-  DEVICE void aim(int, const KeySums& sums, int row) {
-    exists_ = row != kNoRow && lane_index() < Mma::kRows;
-    row_ = sums.data + i64(row) * sums.width;
-  }
-
-  template <int kColumns, class Product>
-  DEVICE void add(const Product& product, float factor, int first_column) const {
-    constexpr int kLines = ceil_div(lesser(kColumns, Product::kColumns), kLineSums);
-    const u32 staging = shared_base() + SHARED_BYTES - kSharedBytes + threadIdx.x / kWarpSize * kWarpBytes;
-    // Odd rows begin with the second half of each line, which avoids bank conflicts.
-    const bool odd = lane_row() % 2;
-    finish();
-#pragma unroll
-    for (int r = 0; r < Product::kLaneRows; ++r) {
-#pragma unroll
-      for (int half = 0; half < 2 * kLines; ++half) {
-        Vector<float, 4> run;
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          run.at[i] = factor * (odd ? product.at(r, 4 * (half ^ 1) + i) : product.at(r, 4 * half + i));
-        const u32 place = (half ^ odd) * 4 + lane_index() % 4;
-        shared_at<Vector<float, 4>>(staging + lane_row(r) * kPitch + place * sizeof run) = run;
-      }
-    }
-    fence_proxy_async();
-    __syncwarp();
-    if (exists_) tma_add(row_ + first_column, staging + key(0) * kPitch, kLines * kLineSums * sizeof(float));
-  }
-
-  // Waits until the staged rows have been read.
-  DEVICE void finish() const {
-    tma_wait_until_read();
-    __syncwarp();
-  }
-
- private:
-  float* row_;
-  bool exists_;
 };
 
 }  // namespace ad

@@ -77,7 +77,7 @@ class WarpHeads {
 #pragma unroll
     for (int n = 0; n < kTileKeys / 8; ++n) {
       const u32* x = weights.block[0][n / 2] + n % 2 * 2;
-      own[8 * n * sizeof(WeightRow) / sizeof *own] = {{movmatrix(x[0]), movmatrix(x[1])}};
+      store_once(own + 8 * n * sizeof(WeightRow) / sizeof *own, movmatrix(x[0]), movmatrix(x[1]));
     }
   }
 

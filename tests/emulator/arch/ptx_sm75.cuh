@@ -33,6 +33,14 @@ inline u32 movmatrix(u32 pair) {
   return at(2 * t, g) | at(2 * t + 1, g) << 16;
 }
 
+inline void store_once(Vector<u32, 2>* target, u32 first, u32 second) { *target = {{first, second}}; }
+
+template <int kWords>
+Vector<u32, kWords> load_once(const Vector<u32, kWords>* source, bool valid) {
+  machine::require(uintptr_t(source) % sizeof *source == 0, "misaligned load");
+  return valid ? *source : Vector<u32, kWords>{};
+}
+
 template <class T>
 inline float half_of(u32 pair, int which) {
   return to_float(T{u16(pair >> 16 * which)});

@@ -126,13 +126,6 @@ inline void tma_load_bytes(u32 destination, const void* source, u32 bytes, u32 b
   start_bulk_copy({destination, bytes, barrier, source});
 }
 
-inline void tma_add(float* destination, u32 source, u32 bytes) {
-  machine::require(uintptr_t(destination) % 16 == 0 && bytes % 16 == 0, "misaligned bulk add");
-  const float* added = reinterpret_cast<const float*>(machine::shared_bytes(source, bytes, 16));
-  for (u32 i = 0; i < bytes / sizeof(float); ++i) destination[i] += added[i];
-}
-inline void tma_wait_until_read() {}
-
 inline void prefetch_map(const void*) {}
 inline void fence_proxy_async() {}
 inline void arrive_named(int id, int threads) { machine::arrive(machine::block_barriers[id], threads); }
