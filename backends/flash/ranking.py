@@ -146,7 +146,10 @@ def _shared_runs(call: Call, t: Tensors) -> str | None:
 def _inverted_runs(call: Call, t: Tensors) -> str | None:
     """For each query and run it adds a group's dQ to memory, where the others add the run's dK and dV."""
     run = call.options.index_block
-    pays = 2 * run >= call.group and run >= min(16, 2 * call.group)
+    # With runs of 16 and 16 heads, Hopper's unions train 39% faster where neighbours agree, and 7% slower
+    # where they don't. Less shared memory unites half as many queries.
+    shortest = min(32 if call.device.arch == 90 else 16, 2 * call.group)
+    pays = 2 * run >= call.group and run >= shortest
     return None if pays else "is slower with so short runs"
 
 

@@ -31,7 +31,8 @@ def _tiles(call: Call) -> list[RunTile]:
         return [RunTile(2, 64, False)]
     two, three = RunTile(2, 128, True), RunTile(3, 64, False)
     # Consumers can skip only whole tiles of keys. Where they can, a third gains 16% on scattered runs (H100).
-    return [three, two] if call.options.index_block >= three.keys else [two, three]
+    fills_three = unions.tile_queries(call, 3 * GROUP_ROWS) > unions.tile_queries(call, 2 * GROUP_ROWS)
+    return [three, two] if fills_three and call.options.index_block >= three.keys else [two, three]
 
 
 class RunForward(Forward):
