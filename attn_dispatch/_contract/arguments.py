@@ -53,7 +53,8 @@ class Keywords(TypedDict, total=False):
         'Query `i`, at position `p = i + q_offset`, sees keys `j <= p`. `"top_left"` sets `q_offset` to 0',
         one_of("True, False or 'top_left'", False, True, "top_left"), default=False, feature=None)]
     scale: Annotated[float | Tensor | None, Argument(
-        "Multiplies `q @ k.T`; `D ** -0.5` if `None`", number("a finite number or None"), feature=None)]
+        "Multiplies `q @ k.T`; `D ** -0.5` if `None`",
+        number("a finite number or None", signed=True), feature=None)]
     mask: Annotated[Tensor | None, Argument(
         "Boolean, of rank 4, broadcast to `(B, H, Sq, Sk)`. `True` means attend",
         tensor=BOOLEANS, axes="B H Sq Sk", broadcasts=True)]
@@ -65,7 +66,7 @@ class Keywords(TypedDict, total=False):
         WINDOW, feature=None)]
     softcap: Annotated[float | None, Argument(
         "Scores become `softcap * tanh(score / softcap)`, before the bias",
-        number("a finite number that is at least 0, or None", low=0), feature=None)]
+        number("a finite number that is at least 0, or None"), feature=None)]
     alibi_slopes: Annotated[Tensor | None, Argument(
         "`(H,)` or `(B, H)`; subtracts `slope * abs(p - j)`",
         tensor=FLOATS, feature="alibi", gradient="constant", axes="B H")]
@@ -74,7 +75,7 @@ class Keywords(TypedDict, total=False):
         tensor=FLOATS, gradient="tracked", axes="H")]
     dropout_p: Annotated[float, Argument(
         "Dropout on the probabilities, drawn from torch's generator",
-        number("a number from 0 to 1", 0, 1), default=0.0, feature="dropout")]
+        number("a number from 0 to 1", is_rate=True), default=0.0, feature="dropout")]
     layout: Annotated[Literal["bhsd", "bshd"], Argument(
         '`"bshd"` swaps the middle axes of `q`, `k`, `v` and the output',
         one_of("'bhsd' or 'bshd'", "bhsd", "bshd"), default="bhsd", feature=None)]

@@ -14,8 +14,6 @@ FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 QUANTIZED_DTYPES = (torch.int8, torch.float8_e4m3fn)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
-_LARGEST = torch.finfo(torch.float32).max
-
 
 class Scalar(NamedTuple):
     """A plain value, which is part of a route's key. It must be hashable."""
@@ -34,8 +32,11 @@ class Elements(NamedTuple):
     plain: Callable[[Any], Any] = materialized  # Makes it one that kernels can read.
 
 
-def _is_within(value: object, low: float, high: float) -> bool:
-    return isinstance(value, (int, float, Real, torch.SymFloat, torch.SymInt)) and low <= value <= high  # type: ignore[operator]
+def _is_within(value: Any, signed: bool, is_rate: bool) -> bool:
+    # Under dynamic=True, Dynamo would make a global float symbolic, and fail on it in a second checkpoint.
+    largest = 1 if is_rate else torch.finfo(torch.float32).max
+    is_number = isinstance(value, (int, float, Real, torch.SymFloat, torch.SymInt))
+    return is_number and (-largest if signed else 0) <= value <= largest
 
 
 def _is_int(value: Any, low: int, high: int | None = None) -> bool:
@@ -54,8 +55,8 @@ def _is_block(value: object) -> bool:
     return is_pair and all(_is_int(side, 1, 2**62 - 1) for side in value)  # type: ignore[attr-defined]
 
 
-def number(expected: str, low: float = -_LARGEST, high: float = _LARGEST) -> Scalar:
-    return Scalar(expected, lambda x: _is_within(x, low, high), as_float, "float")
+def number(expected: str, *, signed: bool = False, is_rate: bool = False) -> Scalar:
+    return Scalar(expected, lambda x: _is_within(x, signed, is_rate), as_float, "float")
 
 
 def one_of(expected: str, *values: object) -> Scalar:

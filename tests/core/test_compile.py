@@ -132,6 +132,20 @@ def test_dropout_draws_anew_and_backward_shares_the_mask(device, wrap):
         assert_backward_shares_the_mask(second)
 
 
+@pytest.mark.parametrize("options", [{}, {"causal": True, "window": (3, 0)}], ids=["plain", "window"])
+def test_two_checkpoints_in_a_dynamic_graph(options):
+    def twice(x):
+        for _ in range(2):
+            x = checkpoint(
+                lambda y: attention(y, y, y, scale=0.5, softcap=9.0, **options), x, use_reentrant=False
+            )
+        return x
+
+    x = torch.randn(2, 2, 6, 8, requires_grad=True)
+    actual = torch.compile(twice, dynamic=True, fullgraph=True, backend="aot_eager")(x)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), x) for out in (actual, twice(x))))
+
+
 def test_equal_dropout_calls_in_one_graph_get_their_own_masks(device):
     function = compiled(lambda q, k, v: [attention(q, k, v, dropout_p=0.5) for _ in range(2)])
     first, second = function(**identity_values(64, device)[0])
