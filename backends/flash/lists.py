@@ -31,7 +31,7 @@ from .wide.forward import is_latent, may_be_latent
 
 _WARPS, _WARP_ROWS, _WGMMA_ROWS = 8, 16, 64
 _ITEM_HEADS = (16, 32, 64, 128)
-# The most heads times queries in an item. Wide heads on wgmma take twice as many, unless dK and dV are merged.
+# The most heads times queries in an item. Wide heads on wgmma take twice that, unless dK and dV are merged.
 # On an H100, 128 heads of 576 take 18.5 ms with two queries and 20.4 with one, but merged 17.0 and 15.6.
 _ITEM_ROWS = 128
 _MOST_SHARED_KEYS = 2**16 - 64  # Where an item has several queries, a position in a list has 16 bits.
