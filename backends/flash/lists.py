@@ -177,7 +177,7 @@ class ListBackward(Backward):
         rows = batch * heads * keys
         width = round_up(call.head_dim, _LINE_SUMS) + (0 if merged else round_up(call.value_dim, _LINE_SUMS))
         zeros = buffers.row_terms.new_zeros(rows * width + 1)  # The sums, and then the counter of items.
-        sums = abi.KeySums(zeros.data_ptr(), width, merged)
+        sums = abi.ListSums(zeros.data_ptr(), width, merged)
 
         name = "latent_gradients" if latent else "gradients"
         if latent and merged and "merged_gradients" in self._tiles:
@@ -206,7 +206,7 @@ class ListBackward(Backward):
                 count = min(blocks, items - first)
                 loaded[name].launch(
                     count,
-                    pack(sums=abi.KeySums(address(stored), width, merged), first_item=first, items=count),
+                    pack(sums=abi.ListSums(address(stored), width, merged), first_item=first, items=count),
                 )
                 by_key = union_rows.sort(stable=True)
                 loaded["add_rows"].launch(

@@ -358,7 +358,7 @@ struct StripArguments {
 };
 
 // The float32 sums of dK and dV; see lists/key_sums.cuh.
-struct KeySums {
+struct ListSums {
   float* data;
   int width;    // Of a row.
   bool merged;  // v is k's first columns, and dV is added to dK.
@@ -370,15 +370,15 @@ struct ListArguments {
   Gradients gradients;
   void *weights, *positions;  // The Workspace of lists/item.cuh.
   int *entry_rows, *union_rows;
-  KeySums sums;  // In a deterministic pass, a row for each of union_rows.
-  u32* counter;  // For dynamic scheduling, and starts at 0.
+  ListSums sums;  // In a deterministic pass, a row for each of union_rows.
+  u32* counter;   // For dynamic scheduling, and starts at 0.
   u32 first_item, items;
   int entries;  // The length of a list, rounded up to whole tiles.
 };
 
 // lists/add_rows.cu
 struct AddRowsArguments {
-  KeySums sums;
+  ListSums sums;
   const float* stored;
   const int* rows;   // The rows of the sums that those belong to, sorted.
   const i64* order;  // Where each of those is stored.
@@ -387,7 +387,7 @@ struct AddRowsArguments {
 // lists/finish.cu
 struct FinishListsArguments {
   Gradients gradients;
-  KeySums sums;
+  ListSums sums;
   u32 rows, heads, keys;
 };
 

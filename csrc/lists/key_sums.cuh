@@ -37,7 +37,7 @@ class KeySumWriter {
   // Which of the 16 keys this lane's n-th row is.
   static DEVICE int key(int n) { return (lane_row(n / 2) & ~1) + n % 2; }
 
-  DEVICE void aim(int n, const KeySums& sums, int row) {
+  DEVICE void aim(int n, const ListSums& sums, int row) {
     exists_[n] = row != kNoRow;
     rows_[n] = opaque(sums.data + i64(row) * sums.width + place_in_line(lane_index() % kLineLanes, 0));
   }
