@@ -1,11 +1,12 @@
 """Choosing the backend for a call, and explaining the choice."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Iterator
 
 from .._contract import log
-from .._contract.arguments import Tensors
+from .._contract.arguments import CAPTURED, Tensors
 from .._contract.call import Call, Kind, is_empty
 from .._contract.errors import ConfigError, UnsupportedError
 from . import faults, registry
@@ -25,6 +26,7 @@ class Selection:
         self._config = config
         self._forced = forced
         self._kind = call.kind
+        self._asked = call if forced else _with_every_gradient(call, tensors)
         self.ranking = ranking(call.device, config)
         self.interval = self.ranking.interval(call.q_len, call.kv_len)
         self.may_fall_back = forced is None and config.on_error == "fallback"
@@ -86,7 +88,7 @@ class Selection:
         forced = self._forced
         if forced:
             yield Candidate(forced.name, tuple(self._ask(forced.name, in_earnest)), forced.rule)
-        for name, rule in self.ranking.order(self._kind, *self.interval):
+        for name, rule in self.ranking.order(self._asked.kind, *self.interval):
             if not forced:
                 yield Candidate(name, tuple(self._barred(name) or self._ask(name, in_earnest)), rule)
             elif name != forced.name:
@@ -98,14 +100,14 @@ class Selection:
         return faults.reasons(name, self._kind) if self.may_fall_back else []
 
     def _ask(self, name: str, in_earnest: bool) -> list[str]:
-        call, scope = self._call, None
+        call, scope = self._asked, None
         try:
             backend = registry.load(name)
             scope = self._kind
             support = backend.support(call.device)
             if support.flash_attention and not call.allow_flash:
                 return ["turned off by the `no_flash_attn` setting"]
-            if reasons := support.reasons(self._kind):
+            if reasons := support.reasons(call.kind):
                 return reasons
             if missing := backend.unavailable(call.device):
                 return [missing]
@@ -168,3 +170,17 @@ def _log_decision(
 ) -> None:
     """Log a decision. The cache is what makes it once for each distinct set of arguments."""
     log.info(chosen.name, "chosen by %s for %s%s", chosen.rule, kind, kernels)
+
+
+def _with_every_gradient(call: Call, t: Tensors) -> Call:
+    """Return a call with dropout as it would be if its bias and its score_mod's tensors were trained.
+
+    A reentrant checkpoint runs it first without gradients. Both runs need one mask, and so one backend.
+    """
+    if not (call.dropout_p and call.training):
+        return call
+    captured = {name: getattr(t, name) for name in CAPTURED} if call.score_mod else {}
+    trained = tuple(name for name, x in captured.items() if x is not None and x.is_floating_point())
+    wanted = {"bias_grad": t.bias is not None, "captured_grad": bool(trained)}
+    features = call.features | {name for name, is_wanted in wanted.items() if is_wanted}
+    return dataclasses.replace(call, features=features, trained=trained)

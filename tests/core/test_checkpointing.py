@@ -110,3 +110,30 @@ def test_blocks_inside_the_checkpointed_function(kind):
     expected = gradient(function, block)
     assert_close(gradient(function, block, run=KINDS[kind]), expected)
     assert layer.settings_seen == layer.settings_seen[:2] * 3
+
+
+def _with_a_table(x):
+    return {"score_mod": lambda s, b, h, p, j: s + x[b, h, p, j]}
+
+
+TRAINED = {
+    "a bias": lambda x: {"bias": x},
+    "a shared bias": lambda x: {"bias": x[:1, :, :1].float()},
+    "a bias with lists": lambda x: {"bias": x, "kv_indices": x.new_empty(2, 1, 300, 8, dtype=torch.int32)},
+    "a captured table": _with_a_table,
+}
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("arch", ["sm_61", "sm_86", "sm_90", "sm_100"])
+@pytest.mark.parametrize("case", TRAINED)
+def test_with_dropout_the_backend_does_not_depend_on_what_is_trained(case, arch, deterministic):
+    """A reentrant checkpoint's first run has no gradients, and backends draw different masks."""
+    q = torch.empty(2, 4, 300, 64, device="meta", dtype=torch.float16)
+
+    def backend(grad):
+        x = q.new_empty(2, 4, 300, 300).requires_grad_(grad)
+        with attn_dispatch.configure(arch=arch, deterministic=deterministic):
+            return attn_dispatch.explain(q, q, q, dropout_p=0.25, **TRAINED[case](x)).backend
+
+    assert backend(False) == backend(True)
