@@ -33,7 +33,8 @@ class Elements(NamedTuple):
 
 
 def _is_within(value: Any, signed: bool, is_rate: bool) -> bool:
-    # Under dynamic=True, Dynamo would make a global float symbolic, and fail on it in a second checkpoint.
+    # The bounds are not globals or closure variables. Under dynamic=True, Dynamo makes such floats symbolic,
+    # and then fails when a second activation checkpoint in the graph compares them.
     largest = 1 if is_rate else torch.finfo(torch.float32).max
     is_number = isinstance(value, (int, float, Real, torch.SymFloat, torch.SymInt))
     return is_number and (-largest if signed else 0) <= value <= largest

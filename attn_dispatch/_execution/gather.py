@@ -33,7 +33,8 @@ def gather(q: Any, k: Any, v: Any, given: Mapping[str, Any]) -> tuple[Tensors, O
     if not traced:
         q, k, v = materialized(q), materialized(k), materialized(v)
     tensors = {"q": q, "k": k, "v": v}
-    options = {**DEFAULT_OPTIONS, "dropout_p": 0.0}  # Under dynamic=True, a global float would be symbolic.
+    # The one float default is repeated as a literal, for the reason that kinds._is_within() gives.
+    options = {**DEFAULT_OPTIONS, "dropout_p": 0.0}
     for name, value in given.items():
         if name not in ARGUMENTS:
             if name not in PRIVATE:

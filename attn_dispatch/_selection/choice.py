@@ -175,7 +175,8 @@ def _log_decision(
 def _with_every_gradient(call: Call, t: Tensors) -> Call:
     """Return a call with dropout as it would be if its bias and its score_mod's tensors were trained.
 
-    A reentrant checkpoint runs it first without gradients. Both runs need one mask, and so one backend.
+    A reentrant checkpoint runs the call without gradients, and then again with them. Backends draw different
+    masks from one seed, so the choice of backend must not depend on which tensors need gradients.
     """
     if not (call.dropout_p and call.training):
         return call

@@ -50,8 +50,8 @@ DEVICE void zero_dq_sums(const BackwardArguments& args, const Work<Along::kQueri
   }
 }
 
-// Aiming for higher occupancy, the assembler would save registers by serialising the loads.
-constexpr int kResidentBlocks = (kPasses > 2 ? 768 : 1024) / kThreads;
+// This allows 64 registers. Left to itself, ptxas uses fewer, and serialises the loads to fit.
+constexpr int kResidentBlocks = 1024 / kThreads;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     attention_prepare(const BackwardArguments args) {
@@ -102,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   }
   zero_dq_sums(args, work);
 
-  // Each of a row's first lanes finishes one pass's row.
+  // Eight lanes have summed each row. Lane n of those eight stores the terms of the row from pass n.
   float delta = 0;
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {

@@ -75,7 +75,8 @@ struct OutputRows {
   }
 };
 
-// As store_output(), with 16-byte stores. Nothing overlaps the epilogue, since an SM holds one block.
+// Stores a warpgroup's half of the output, as store_output() does but 16 bytes at a time. The stores' speed
+// matters here: an SM holds one block, so no other work hides the epilogue.
 DEVICE void store_half(const WorkTile& work, const LaneResults& results, Output& output, int first_column) {
   if (!work.is_unsplit) return store_output(work, results, output, warp_row(), first_column);
   if (work.is_last) pdl_launch_dependents();
@@ -98,7 +99,7 @@ DEVICE void store_half(const WorkTile& work, const LaneResults& results, Output&
 // Brings Q and the start of the list to the L2 cache for the block that starts one wave after this one.
 DEVICE void prefetch_next_query(const WorkTile& work) {
   const Params& p = work.args.params;
-  constexpr int kWaveBlocks = 132;  // An H100's SMs. With fewer, the data comes a little early.
+  constexpr int kWaveBlocks = 132;  // An H100's SMs. It is only a hint, so other counts do no harm.
   const WorkRow row = work.row(group_thread() / 2);
   const int query = row.query - kWaveBlocks / ceil_div(p.problem.group, kRows);
   if (query < 0) return;

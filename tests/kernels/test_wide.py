@@ -195,7 +195,7 @@ INVARIANT = {
 
 
 @on_all(INVARIANT)
-def test_saved_and_folded_stretches_have_the_same_bits(target, case, monkeypatch):
+def test_saved_and_folded_splits_have_the_same_bits(target, case, monkeypatch):
     arguments = INVARIANT[case]()
     if case == "latent":
         arguments["v"] = arguments["k"][..., :512].clone()
